@@ -1,0 +1,91 @@
+"""Image encryption for both schemes, in numpy alone."""
+
+import hashlib
+import hmac
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import model_validator
+
+from veilvit_shared.errors import InputError
+from veilvit_shared.image_key import ImageKey
+from veilvit_shared.messages import Message
+from veilvit_shared.tiling import Pixels, Tiling
+
+TURNS = 8
+
+
+class Choices(NamedTuple):
+    """What was done to each sent tile, shaped (images, tiles)."""
+
+    places: NDArray[np.intp]  # where in the photo it was cut, in reading order
+    turns: NDArray[np.intp]
+
+
+def turn(tiles: Pixels, turns: NDArray[np.intp]) -> Pixels:
+    """Give each (..., 3, tile, tile) one of the square's 8 symmetries.
+
+    Bit 0 of its number flips the rows, bit 1 then the columns, and bit 2 then transposes.
+    """
+    turned = np.empty_like(tiles)
+    for number in range(TURNS):
+        chosen = turns == number
+        group = tiles[chosen][..., :: -1 if number & 1 else 1, :: -1 if number & 2 else 1]
+        turned[chosen] = group.swapaxes(-1, -2) if number & 4 else group
+    return turned
+
+
+class Cipher(Message):
+    tiling: Tiling
+    key: ImageKey
+
+    @model_validator(mode="after")
+    def _key_fits_tiling(self) -> Self:
+        blocks = self.tiling.tiles if self.tiling.scheme == "paper" else 0
+        if (len(self.key.blocks), len(self.key.values)) != (blocks, self.tiling.values):
+            raise ValueError("the key does not fit the tiling")
+        return self
+
+    def encrypt(self, images: Pixels) -> Pixels:
+        """(images, rows, columns, 3) to what is sent: (images, tiles, values)."""
+        tiles, _ = self.unkeyed_tiles(images)
+        return tiles.reshape(*tiles.shape[:2], self.tiling.values).take(self.key.values, axis=2)
+
+    def unkeyed_tiles(self, images: Pixels) -> tuple[Pixels, Choices]:
+        """All of `encrypt` but the pixel key: (images, tiles, 3, tile, tile)."""
+        size = self.tiling.image_size
+        if images.dtype != np.uint8 or images.shape[1:] != (size, size, 3):
+            raise InputError(
+                f"Images must be uint8 of shape (n, {size}, {size}, 3), "
+                f"not {images.dtype} of shape {images.shape}.",
+                "`read_photo` brings a photo to that form.",
+            )
+        choices = self._choose(images)
+        tiles = self.tiling.cut(images)[np.arange(len(images))[:, None], choices.places]
+        if self.tiling.turned:
+            tiles = turn(tiles, choices.turns)
+        return tiles, choices
+
+    def decrypt(self, sent: Pixels) -> Pixels:
+        """The photos behind `paper` tiles."""
+        if self.tiling.scheme != "paper":
+            raise InputError(
+                "mosaic tiles can't be decrypted: their order is stored nowhere.",
+                "Keep the original photos.",
+            )
+        ordered = sent.take(np.argsort(self.key.blocks), axis=1)
+        return self.tiling.paste(ordered.take(np.argsort(self.key.values), axis=2))
+
+    def _choose(self, images: Pixels) -> Choices:
+        shape = (len(images), self.tiling.tiles)
+        upright = np.zeros(shape, np.intp)
+        if self.tiling.scheme == "paper":
+            return Choices(np.broadcast_to(self.key.blocks, shape), upright)
+        # Hashes, unlike a library's generator, give the same stream in every version.
+        secret = bytes.fromhex(self.key.secret)
+        seeds = (hmac.digest(secret, image.tobytes(), "sha256") for image in images)
+        stream = b"".join(hashlib.shake_256(seed).digest(16 * shape[1]) for seed in seeds)
+        words = np.frombuffer(stream, "<u8").reshape(*shape, 2)
+        turns = (words[..., 1] % TURNS).astype(np.intp) if self.tiling.turned else upright
+        return Choices(words[..., 0].argsort(axis=1, kind="stable"), turns)

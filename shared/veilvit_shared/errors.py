@@ -1,0 +1,88 @@
+"""One exception tree. Every error names its cause, and its hint names the next step."""
+
+from pydantic import ValidationError
+
+
+class VeilvitError(Exception):
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.hint}".strip()
+
+
+class InputError(VeilvitError):
+    """An option, file or folder can't be used as given."""
+
+
+class PhotoError(InputError):
+    """One photo can't be read."""
+
+
+class TrainingError(VeilvitError):
+    """A training job failed or was cancelled."""
+
+
+class UnreachableError(VeilvitError):
+    """The server did not answer."""
+
+
+class BadReplyError(VeilvitError):
+    """The server's answer is too large, malformed or impossible."""
+
+
+class RefusedError(VeilvitError):
+    """The server refuses a request. It raises these, and owner and client raise them again."""
+
+    status = 400
+    code = "bad_request"
+
+
+class TokenError(RefusedError):
+    status = 401
+    code = "bad_token"
+
+
+class ForbiddenError(RefusedError):
+    status = 403
+    code = "forbidden"
+
+
+class NotFoundError(RefusedError):
+    status = 404
+    code = "not_found"
+
+
+class ConflictError(RefusedError):
+    status = 409
+    code = "conflict"
+
+
+class KeyMismatchError(RefusedError):
+    status = 409
+    code = "key_mismatch"
+
+
+class TooLargeError(RefusedError):
+    status = 413
+    code = "too_large"
+
+
+class BusyError(RefusedError):
+    status = 503
+    code = "busy"
+
+
+REFUSALS: dict[str, type[RefusedError]] = {
+    refusal.code: refusal for refusal in RefusedError.__subclasses__()
+}
+
+
+def first_problem(error: ValidationError) -> str:
+    """Describe a failed validation without quoting the input, which may be a secret."""
+    problem = error.errors()[0]
+    place = ".".join(map(str, problem["loc"]))
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{place}: {message}" if place else message

@@ -1,0 +1,44 @@
+"""Choosing the device, and the precision that is fast on it."""
+
+import functools
+import timeit
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+Precision = Literal["auto", "fp32", "bf16"]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    bf16: bool
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+    def __str__(self) -> str:
+        return f"{self.device.type} {'bf16' if self.bf16 else 'fp32'}"
+
+
+@functools.cache
+def choose_hardware(precision: Precision = "auto") -> Hardware:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if precision != "auto":
+        return Hardware(device, precision == "bf16")
+    if device.type == "cuda":
+        return Hardware(device, torch.cuda.is_bf16_supported(including_emulation=False))
+    # bf16 is several times faster than fp32 on some processors and far slower on others.
+    return Hardware(device, 1.3 * _matmul_seconds(torch.bfloat16) < _matmul_seconds(torch.float32))
+
+
+def _matmul_seconds(dtype: torch.dtype) -> float:
+    # One thread: on a busy machine, waiting for the others would swamp the difference.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        square = torch.ones(320, 320, dtype=dtype)
+        return min(timeit.repeat(lambda: square @ square.T, number=1, repeat=6))
+    finally:
+        torch.set_num_threads(threads)

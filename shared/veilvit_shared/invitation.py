@@ -1,0 +1,29 @@
+"""The file that lets a client query one model. It never passes through the server."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field
+
+from veilvit_shared.cipher import Cipher
+from veilvit_shared.files import read_record, write_private
+from veilvit_shared.messages import MAX_CLASSES, KeyId, Message, ModelName, Token
+
+
+class Invitation(Message):
+    format: Literal["veilvit-invitation"] = "veilvit-invitation"
+    version: Literal[1] = 1
+    server: str
+    model: ModelName
+    token: Token
+    key_id: KeyId
+    cipher: Cipher
+    classes: list[str] = Field(min_length=2, max_length=MAX_CLASSES, repr=False)  # server's order
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        hint = "Ask the model's owner for a file made by `veilvit-owner invite`."
+        return read_record(path, cls, "an invitation that this version reads", hint)
+
+    def save(self, path: Path) -> None:
+        write_private(path, self.model_dump_json().encode())

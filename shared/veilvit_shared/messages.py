@@ -1,0 +1,153 @@
+"""The JSON messages of the management API under /v1, and the limits that both ends know."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from veilvit_shared.backbones import ARCHITECTURES
+from veilvit_shared.errors import InputError
+
+CHECKSUM_HEADER = "X-Checksum-SHA256"
+MAX_CLASSES = 10_000
+MAX_EPOCHS = 1000
+MAX_SHARDS = 100_000
+MAX_SHARD_BYTES = 64 * 2**20
+MAX_WEIGHTS_BYTES = 2 * 2**30
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+
+ModelName = Annotated[str, Field(pattern=NAME_PATTERN)]
+KeyId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Token = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,200}$", repr=False)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Split = Literal["train", "validation"]
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+SPLITS: tuple[Split, ...] = ("train", "validation")
+ACTIVE_STATES: tuple[JobState, ...] = ("queued", "running")
+
+
+def checked_name(name: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise InputError(
+            f"{name!r} can't be a model's name.",
+            "Use up to 64 ASCII letters, digits, dots, dashes and underscores, "
+            "starting with a letter or digit.",
+        )
+    return name
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
+
+
+class NetworkSpec(Message):
+    """All that the server needs to build a network."""
+
+    architecture: str
+    classes: int = Field(ge=2, le=MAX_CLASSES)
+    tiles: int = Field(ge=1)
+    positions: Literal["per_tile", "shared"]
+    pooling: Literal["token", "mean"]
+
+    @model_validator(mode="after")
+    def _fits_the_architecture(self) -> Self:
+        if self.architecture not in ARCHITECTURES:
+            raise ValueError("the architecture is not on the allow-list")
+        image_size, patch = ARCHITECTURES[self.architecture]
+        patches = (image_size // patch) ** 2
+        if self.tiles > patches or (self.positions == "per_tile" and self.tiles != patches):
+            raise ValueError(f"the architecture has {patches} positions")
+        return self
+
+    @property
+    def values(self) -> int:
+        """How many values a tile has."""
+        return 3 * ARCHITECTURES[self.architecture].patch ** 2
+
+
+class Recipe(Message):
+    """How to fine-tune. Every augmentation here works without a key."""
+
+    epochs: int = Field(ge=1, le=MAX_EPOCHS)
+    batch_size: int = Field(default=32, ge=1, le=256)
+    learning_rate: float = Field(default=1e-4, gt=0, le=1)
+    head_learning_rate: float = Field(default=2e-3, gt=0, le=1)
+    layer_decay: float = Field(default=1, gt=0, le=1)
+    weight_decay: Share = 0.05
+    label_smoothing: Share = 0
+    tile_keep: float = Field(default=1, gt=0, le=1)
+    tile_mix: Share = 0
+    jitter: Share = 0
+    seed: int = Field(default=0, ge=0, lt=2**32)
+
+
+class ModelRequest(Message):
+    key_id: KeyId
+    network: NetworkSpec
+
+
+class JobRequest(Message):
+    recipe: Recipe
+    shards: dict[Split, Annotated[int, Field(ge=1, le=MAX_SHARDS)]] = Field(min_length=2)
+
+
+class EpochResult(Message):
+    epoch: int
+    train_loss: float
+    validation_loss: float
+    validation_accuracy: Share
+
+
+class Progress(Message):
+    fraction: Share = 0
+    seconds_left: float | None = Field(default=None, ge=0, le=1e9)
+    history: list[EpochResult] = Field(default=[], max_length=MAX_EPOCHS)
+
+    @property
+    def best(self) -> EpochResult | None:
+        """The epoch that is kept: by validation accuracy, then by validation loss."""
+        return max(
+            self.history,
+            key=lambda result: (result.validation_accuracy, -result.validation_loss),
+            default=None,
+        )
+
+
+class JobInfo(Message):
+    state: JobState
+    recipe: Recipe
+    progress: Progress
+    hardware: str | None = Field(max_length=200)
+    error: str | None = Field(max_length=2000)
+
+
+class ModelInfo(Message):
+    name: ModelName
+    key_id: KeyId
+    network: NetworkSpec
+    has_weights: bool
+    images: dict[Split, int]
+    served: bool
+    job: JobInfo | None
+
+    @property
+    def state(self) -> str:
+        return self.job.state if self.job else "not trained"
+
+
+class ModelList(Message):
+    models: list[ModelInfo]
+
+
+class ShardList(Message):
+    shards: dict[Split, list[int]]
+
+
+class IssuedToken(Message):
+    token: Token
+
+
+class ErrorReply(Message):
+    error: str = Field(max_length=2000)
+    hint: str = Field(default="", max_length=2000)
+    code: str = ""

@@ -1,0 +1,159 @@
+"""The one photo reader, for training and for queries alike."""
+
+import io
+import math
+import os
+import re
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import pi_heif
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from veilvit_shared.errors import PhotoError
+from veilvit_shared.tiling import Pixels
+
+MAX_PIXELS = 250_000_000
+_PHOTO_NAME = re.compile(r"\.(jpe?g|jpe|jfif|png|hei[cf]|webp|tiff?|bmp|gif|avif)$", re.IGNORECASE)
+# Pillow's other decoders include one that runs Ghostscript.
+_FORMATS = ("JPEG", "PNG", "HEIF", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
+
+pi_heif.register_heif_opener()
+# Pillow warns at this size and refuses at twice this size.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+Photo = str | Path | bytes | Image.Image | Pixels
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder is one that systems leave beside photos."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def is_photo(name: str) -> bool:
+    return not is_clutter(name) and _PHOTO_NAME.search(name) is not None
+
+
+def find_photos(folder: Path) -> Iterator[Path]:
+    """Every photo under a folder, in a fixed order."""
+    visited = set()
+    for parent, folders, files in os.walk(folder, followlinks=True, onerror=_raise):
+        real = Path(parent).resolve()
+        if real in visited:  # a link can lead back to its own parent
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not is_clutter(name))
+        for name in sorted(files):
+            if is_photo(name):
+                yield Path(parent, name)
+
+
+def read_photo(photo: Photo, size: int) -> Pixels:
+    """A photo's upright central square in sRGB, as (size, size, 3)."""
+    return read_photo_and_side(photo, size)[0]
+
+
+def read_photo_and_side(photo: Photo, size: int) -> tuple[Pixels, int]:
+    """As `read_photo`, and the length of the original's short side."""
+    try:
+        if isinstance(photo, np.ndarray):
+            photo = _from_array(photo)
+        if isinstance(photo, Image.Image):
+            return _square(photo, size), min(photo.size)
+        source = io.BytesIO(photo) if isinstance(photo, bytes) else photo
+        with Image.open(source, formats=_FORMATS) as image:
+            side = min(image.size)
+            # JPEG decodes quickly at 1/2, 1/4 or 1/8; the margin keeps the resize in charge.
+            image.draft(None, (math.ceil(1.5 * size),) * 2)
+            return _square(image, size), side
+    except Image.DecompressionBombError:
+        cause = f"It has more than {MAX_PIXELS // 10**6} megapixels."
+        raise PhotoError(cause, "Save a smaller copy.") from None
+    except UnidentifiedImageError:
+        cause = "It is empty, or not an image in a known format."
+        raise PhotoError(cause, "Use JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP or GIF.") from None
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        cause = getattr(error, "strerror", None) or str(error).strip()
+        raise PhotoError(f"It can't be read: {cause}.", "Check the file.") from None
+
+
+def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Map on threads, in order, looking only a few items ahead so that memory stays flat."""
+    threads = min(os.cpu_count() or 1, 8)
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _from_array(array: Pixels) -> Image.Image:
+    if array.dtype != np.uint8 or array.shape[2:] not in ((), (3,), (4,)) or array.ndim < 2:
+        raise PhotoError(
+            f"It is an array of {array.dtype} with shape {array.shape}.",
+            "Pass uint8 as (rows, columns), or with 3 or 4 channels last.",
+        )
+    return Image.fromarray(array)
+
+
+def _square(image: Image.Image, size: int) -> Pixels:
+    profile = image.info.get("icc_profile")
+    flat = _on_white(_eight_bit(image))
+    side = min(flat.size)
+    left, top = (flat.width - side) / 2, (flat.height - side) / 2
+    box = (left, top, left + side, top + side)
+    square = flat.resize((size, size), Image.Resampling.BICUBIC, box, reducing_gap=3)
+    # The central square is the same whichever way up the photo is, so turn the small copy.
+    square.getexif()[0x0112] = image.getexif().get(0x0112, 1)
+    return np.asarray(_in_srgb(ImageOps.exif_transpose(square), profile))
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow clips deep grey images, so scale them."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    deep = np.nan_to_num(np.asarray(image, np.float32))
+    # Scanners and cameras often keep 12 bits in a 16-bit file, and floats run from 0 to 1.
+    ranges = (1, 255, 4095, 65535) if image.mode == "F" else (4095, 65535)
+    brightest = float(deep.max())
+    white = next((top for top in ranges if brightest <= top), brightest)
+    grey = (deep.clip(0) * (255 / white)).round().astype(np.uint8)
+    if "transparency" in image.info:
+        grey[deep == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    return image if image.mode in ("RGB", "L", "CMYK") else image.convert("RGB")
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if profile:
+        # As in viewers, a profile that is damaged or meant for other channels is ignored.
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            image = (
+                ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
+                or image
+            )
+    return image.convert("RGB")

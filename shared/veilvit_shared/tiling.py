@@ -1,0 +1,69 @@
+"""How a photo is cut into tiles. It is chosen per model and travels in the invitation."""
+
+from typing import Literal, Self, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from veilvit_shared.messages import Message
+
+Scheme = Literal["mosaic", "paper"]
+SCHEMES: tuple[Scheme, ...] = get_args(Scheme)
+Pixels = NDArray[np.uint8]
+
+
+class Tiling(Message):
+    """A square grid of cells, centred on the photo, with one tile in the middle of each cell."""
+
+    scheme: Scheme
+    image_size: int = Field(ge=2, le=1024)
+    tile: int = Field(ge=1)
+    cell: int = Field(ge=1)
+    turned: bool = False
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if not self.tile <= self.cell <= self.image_size:
+            raise ValueError("a tile must fit its cell, and a cell the image")
+        if self.scheme == "paper" and (self.cell != self.tile or self.turned):
+            raise ValueError("paper has no gaps or turns")
+        return self
+
+    @classmethod
+    def default(cls, scheme: Scheme, image_size: int, patch: int) -> Self:
+        if scheme == "paper":
+            return cls(scheme=scheme, image_size=image_size, tile=patch, cell=patch)
+        cell = round(patch * 22 / 16)
+        return cls(scheme=scheme, image_size=image_size, tile=patch, cell=cell, turned=True)
+
+    @property
+    def grid(self) -> int:
+        """Tiles along one side."""
+        return self.image_size // self.cell
+
+    @property
+    def tiles(self) -> int:
+        return self.grid**2
+
+    @property
+    def values(self) -> int:
+        return 3 * self.tile**2
+
+    @property
+    def kept_lines(self) -> NDArray[np.intp]:
+        """The rows of a photo that tiles cover. The columns are the same."""
+        margin = (self.image_size - (self.grid - 1) * self.cell - self.tile) // 2
+        return (margin + self.cell * np.arange(self.grid)[:, None] + np.arange(self.tile)).ravel()
+
+    def cut(self, images: Pixels) -> Pixels:
+        """(images, rows, columns, 3) to (images, tiles, 3, tile, tile), in reading order."""
+        kept = images.take(self.kept_lines, axis=1).take(self.kept_lines, axis=2)
+        cells = kept.reshape(-1, self.grid, self.tile, self.grid, self.tile, 3)
+        return cells.transpose(0, 1, 3, 5, 2, 4).reshape(-1, self.tiles, 3, self.tile, self.tile)
+
+    def paste(self, tiles: Pixels) -> Pixels:
+        """Tiles laid side by side in reading order, as images. It undoes a gapless `cut`."""
+        cells = tiles.reshape(-1, self.grid, self.grid, 3, self.tile, self.tile)
+        side = self.grid * self.tile
+        return cells.transpose(0, 1, 4, 2, 5, 3).reshape(-1, side, side, 3)
