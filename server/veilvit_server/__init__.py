@@ -1,0 +1,1 @@
+"""The untrusted party: it stores, fine-tunes and serves, and holds no key."""

@@ -1,0 +1,23 @@
+"""What routes are handed."""
+
+from typing import Annotated
+
+from fastapi import Depends, Path, Request
+
+from veilvit_server.catalogue import Catalogue
+from veilvit_server.engine import Engine
+from veilvit_shared.messages import NAME_PATTERN
+
+
+async def _catalogue(request: Request) -> Catalogue:
+    state = request.app.state
+    return Catalogue(state.database, state.storage, request.state.token.owner_id)
+
+
+async def _engine(request: Request) -> Engine:
+    return request.app.state.engine
+
+
+Name = Annotated[str, Path(pattern=NAME_PATTERN)]
+OwnCatalogue = Annotated[Catalogue, Depends(_catalogue)]
+TheEngine = Annotated[Engine, Depends(_engine)]

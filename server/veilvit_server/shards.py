@@ -1,0 +1,62 @@
+"""Shards of encrypted images: checked as they arrive, and joined on disk for training."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load
+
+from veilvit_shared.errors import RefusedError
+from veilvit_shared.messages import NetworkSpec
+from veilvit_shared.training import Examples
+
+
+def count_images(spec: NetworkSpec, shard: Path) -> int:
+    """How many images a shard holds. One that this network can't learn from is refused."""
+    wrong_form = RefusedError(
+        f"A shard must be safetensors with only 'tiles', U8 of shape [n, {spec.tiles}, "
+        f"{spec.values}], and 'labels', I64 of shape [n], from 0 to {spec.classes - 1}."
+    )
+    try:
+        with safe_open(shard, framework="numpy") as file:
+            if sorted(file.keys()) != ["labels", "tiles"]:
+                raise wrong_form
+            tiles, labels = file.get_slice("tiles"), file.get_slice("labels")
+            if (tiles.get_dtype(), labels.get_dtype()) != ("U8", "I64"):
+                raise wrong_form
+            shape = tiles.get_shape()
+            if shape[1:] != [spec.tiles, spec.values] or labels.get_shape() != shape[:1]:
+                raise wrong_form
+            numbers = file.get_tensor("labels")
+    except SafetensorError:
+        raise wrong_form from None
+    if not (len(numbers) and numbers.min() >= 0 and numbers.max() < spec.classes):
+        raise wrong_form
+    return len(numbers)
+
+
+class TileFile:
+    """Images read from a file as they are needed, so that memory stays flat."""
+
+    def __init__(self, file: IO[bytes], spec: NetworkSpec) -> None:
+        self._file, self._shape = file, (spec.tiles, spec.values)
+
+    def __getitem__(self, images: NDArray[np.intp]) -> NDArray[np.uint8]:
+        tiles = np.empty((len(images), *self._shape), np.uint8)
+        for row, image in zip(tiles, images, strict=True):
+            os.preadv(self._file.fileno(), [row], image * row.nbytes)
+        return tiles
+
+
+def join(shards: Iterable[bytes], file: IO[bytes], spec: NetworkSpec) -> Examples:
+    labels = []
+    for shard in shards:
+        tensors = load(shard)
+        file.write(tensors["tiles"].data)
+        labels.append(tensors["labels"])
+    file.flush()
+    return Examples(TileFile(file, spec), np.concatenate(labels))

@@ -1,0 +1,81 @@
+"""The database's tables. A change here needs a migration."""
+
+import time
+import uuid
+from typing import Any
+
+from sqlalchemy import JSON, ForeignKey, MetaData, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+class Base(DeclarativeBase):
+    # SQLite can only alter constraints that have names.
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_name)s",
+        }
+    )
+
+
+class Row(Base):
+    __abstract__ = True
+    id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
+    created: Mapped[float] = mapped_column(default=time.time)
+
+
+class Owner(Row):
+    __tablename__ = "owners"
+    name: Mapped[str] = mapped_column(unique=True)
+
+
+class Model(Row):
+    __tablename__ = "models"
+    __table_args__ = (UniqueConstraint("owner_id", "name"),)
+    owner_id: Mapped[str] = mapped_column(ForeignKey("owners.id"))
+    name: Mapped[str]
+    key_id: Mapped[str]
+    network: Mapped[dict[str, Any]] = mapped_column(JSON)
+    base_file: Mapped[str | None]
+    served_file: Mapped[str | None]
+
+
+class Token(Row):
+    """An owner's token or, with a model's name, an invitation's.
+
+    An invitation's token outlives its model, so that it can be refused as stale.
+    """
+
+    __tablename__ = "tokens"
+    sha256: Mapped[str] = mapped_column(unique=True)
+    owner_id: Mapped[str] = mapped_column(ForeignKey("owners.id"))
+    model_name: Mapped[str | None]
+    model_id: Mapped[str | None] = mapped_column(ForeignKey("models.id", ondelete="SET NULL"))
+
+
+class Shard(Row):
+    __tablename__ = "shards"
+    __table_args__ = (UniqueConstraint("model_id", "split", "number"),)
+    model_id: Mapped[str] = mapped_column(ForeignKey("models.id", ondelete="CASCADE"))
+    split: Mapped[str]
+    number: Mapped[int]
+    images: Mapped[int]
+    file: Mapped[str]
+
+
+class Job(Row):
+    __tablename__ = "jobs"
+    model_id: Mapped[str] = mapped_column(ForeignKey("models.id", ondelete="CASCADE"), index=True)
+    state: Mapped[str] = mapped_column(default="queued", index=True)
+    request: Mapped[dict[str, Any]] = mapped_column(JSON)
+    progress: Mapped[dict[str, Any]] = mapped_column(JSON, default=dict)
+    attempt: Mapped[int] = mapped_column(default=0)
+    lease_ends: Mapped[float] = mapped_column(default=0)
+    hardware: Mapped[str | None]
+    error: Mapped[str | None]
