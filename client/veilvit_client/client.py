@@ -1,0 +1,104 @@
+"""Encrypts photos, sends them and names the answers."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from veilvit_shared import inference
+from veilvit_shared.connection import Connection
+from veilvit_shared.errors import InputError, PhotoError
+from veilvit_shared.invitation import Invitation
+from veilvit_shared.photos import Photo, in_parallel, read_photo
+from veilvit_shared.tiling import Pixels
+
+_BATCH_IMAGES = 16
+
+
+@dataclass(frozen=True)
+class Score:
+    label: str
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Prediction:
+    label: str
+    confidence: float
+    top: list[Score]
+
+
+class Client:
+    """Queries the one model that an invitation is for."""
+
+    def __init__(self, invitation: Invitation | str | Path, *, allow_http: bool = False) -> None:
+        if not isinstance(invitation, Invitation):
+            invitation = Invitation.load(Path(invitation))
+        self.invitation = invitation
+        self._connection = Connection(invitation.server, invitation.token, allow_http=allow_http)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def encrypt(self, photo: Photo) -> Pixels:
+        """Exactly what would be sent for a photo: (tiles, values)."""
+        cipher = self.invitation.cipher
+        return cipher.encrypt(read_photo(photo, cipher.tiling.image_size)[None])[0]
+
+    def predict(self, photo: Photo, *, top: int = 3) -> Prediction:
+        return self._name(self.logits(self.encrypt(photo)[None])[0], top)
+
+    def predict_many(
+        self, photos: Iterable[Photo], *, top: int = 3
+    ) -> Iterator[Prediction | PhotoError]:
+        """One result for each photo, in order. An unreadable photo yields its error."""
+        encrypted = in_parallel(self._encrypt_or_explain, photos)
+        while batch := list(itertools.islice(encrypted, _BATCH_IMAGES)):
+            readable = [tiles for tiles in batch if not isinstance(tiles, PhotoError)]
+            rows = iter(self.logits(np.stack(readable)) if readable else ())
+            for tiles in batch:
+                yield tiles if isinstance(tiles, PhotoError) else self._name(next(rows), top)
+
+    def logits(self, tiles: Pixels) -> NDArray[np.float32]:
+        """Scores for encrypted (images, tiles, values), in the order of `invitation.classes`."""
+        if tiles.dtype != np.uint8:
+            raise InputError(
+                f"Tiles must be uint8, not {tiles.dtype}.", "Make them with `encrypt`."
+            )
+        path = f"/v2/models/{self.invitation.model}/infer"
+        query = inference.encode_query(tiles, self.invitation.key_id)
+        body, headers = self._connection.send("POST", path, *query)
+        try:
+            json_length = headers.get(inference.JSON_LENGTH_HEADER)
+            answer, binary = inference.split_body(body, json_length, inference.Answer)
+            logits = inference.read_tensor(answer.outputs[0], binary, "logits", "FP32")
+            if logits.shape != (len(tiles), len(self.invitation.classes)):
+                raise ValueError(f"the scores have shape {logits.shape}")
+            if not np.isfinite(logits).all():
+                raise ValueError("the scores are not finite numbers")
+        except ValueError as error:
+            raise self._connection.bad_reply(str(error)) from None
+        return logits
+
+    def _encrypt_or_explain(self, photo: Photo) -> Pixels | PhotoError:
+        try:
+            return self.encrypt(photo)
+        except PhotoError as error:
+            return error
+
+    def _name(self, logits: NDArray[np.float32], top: int) -> Prediction:
+        odds = np.exp(logits.astype(np.float64) - logits.max())
+        shares = odds / odds.sum()
+        ranked = np.argsort(-shares, kind="stable")[: max(top, 1)]
+        scores = [Score(self.invitation.classes[i], float(shares[i])) for i in ranked]
+        return Prediction(scores[0].label, scores[0].confidence, scores)
