@@ -1,0 +1,95 @@
+"""Finding labelled photos in a folder of class folders, flat or divided into splits."""
+
+import os
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from veilvit_shared.errors import InputError
+from veilvit_shared.photos import find_photos, is_clutter, is_photo
+
+_SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "test": "test",
+    "testing": "test",
+}
+LAYOUT_HINT = "Give each class a folder of photos, such as photos/cat/ and photos/dog/."
+
+
+class Labelled(NamedTuple):
+    path: Path
+    label: str
+
+
+@dataclass(frozen=True)
+class Dataset:
+    root: Path
+    splits: dict[str, list[Labelled]]  # a flat folder is all "train"
+    passed_over: list[Path]  # photos in no class, and folders in no split
+
+    def for_training(self) -> tuple[list[Labelled], list[Labelled]]:
+        """Training photos, and validation photos where the folder has its own."""
+        if "train" not in self.splits:
+            raise InputError(f"{self.root} has no photos under train/.", LAYOUT_HINT)
+        return self.splits["train"], self.splits.get("validation", [])
+
+    def for_testing(self) -> list[Labelled]:
+        return next(self.splits[s] for s in ("test", "validation", "train") if s in self.splits)
+
+
+def find_dataset(root: Path) -> Dataset:
+    if not root.is_dir():
+        cause = "is a file, not a folder" if root.exists() else "does not exist"
+        raise InputError(f"{root} {cause}.", LAYOUT_HINT)
+    folders = _folders(root)
+    if len(folders) == 1 and _has_splits(_folders(folders[0])):  # as an archive unpacks
+        folders = _folders(folders[0])
+    passed_over = []
+    if _has_splits(folders):
+        parents = [(_SPLIT_NAMES[f.name.lower()], f) for f in folders if _is_split(f)]
+        passed_over = [folder for folder in folders if not _is_split(folder)]
+    else:
+        parents = [("train", root)]
+    splits: dict[str, list[Labelled]] = {}
+    for split, parent in parents:
+        passed_over += sorted(p for p in parent.iterdir() if is_photo(p.name) and p.is_file())
+        for folder in _folders(parent):
+            label = _class_name(folder)
+            for path in find_photos(folder):
+                splits.setdefault(split, []).append(Labelled(path, label))
+    if not splits:
+        raise InputError(f"There are no photos in class folders in {root}.", LAYOUT_HINT)
+    return Dataset(root, splits, passed_over)
+
+
+def _folders(parent: Path) -> list[Path]:
+    return sorted(path for path in parent.iterdir() if path.is_dir() and not is_clutter(path.name))
+
+
+def _is_split(folder: Path) -> bool:
+    return folder.name.lower() in _SPLIT_NAMES
+
+
+def _has_splits(folders: list[Path]) -> bool:
+    """Beside "bus" and "car", a folder "train" is a class. A split holds class folders."""
+    with_classes = [folder for folder in folders if _is_split(folder) and _folders(folder)]
+    if len({_SPLIT_NAMES[folder.name.lower()] for folder in with_classes}) > 1:
+        return True
+    others = (folder for folder in folders if not _is_split(folder))
+    other = next((folder for folder in others if next(find_photos(folder), None)), None)
+    if with_classes and other:
+        raise InputError(
+            f"It is unclear whether {with_classes[0]} is a split or, like {other.name}, a class.",
+            "If it is a split, give that folder itself; if it is a class, rename it.",
+        )
+    return bool(with_classes)
+
+
+def _class_name(folder: Path) -> str:
+    """The same text, whichever system wrote the name."""
+    return unicodedata.normalize("NFC", os.fsencode(folder.name).decode(errors="backslashreplace"))

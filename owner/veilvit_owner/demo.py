@@ -1,0 +1,118 @@
+"""All three parties on loopback, in a temporary folder."""
+
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from veilvit_client import Client
+from veilvit_owner.datasets import Labelled, find_dataset
+from veilvit_owner.evaluation import Evaluation, evaluate
+from veilvit_owner.options import Options
+from veilvit_owner.owner import Owner
+from veilvit_owner.pictures import sheet
+from veilvit_owner.reporter import Reporter
+from veilvit_owner.samples import write_samples
+from veilvit_owner.survey import classes_of
+from veilvit_shared.backbones import DEFAULT_BACKBONE
+from veilvit_shared.errors import InputError, PhotoError, UnreachableError
+from veilvit_shared.photos import read_photo
+from veilvit_shared.tiling import SCHEMES, Pixels, Scheme
+
+_SAMPLE_BACKBONE = "vit_tiny_patch16_224"
+_SAMPLE_EPOCHS = 6
+_PICTURE_ROWS = 4
+_START_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    evaluations: dict[Scheme, Evaluation]
+    picture: Path
+
+
+def run_demo(
+    photos: Path | None, out: Path, backbone: str | None, epochs: int | None, reporter: Reporter
+) -> DemoResult:
+    with tempfile.TemporaryDirectory(prefix="veilvit-demo-") as folder:
+        scratch = Path(folder)
+        if photos is None:
+            photos = scratch / "samples"
+            write_samples(photos)
+            backbone, epochs = backbone or _SAMPLE_BACKBONE, epochs or _SAMPLE_EPOCHS
+        choices = [Options(scheme=s, backbone=backbone or DEFAULT_BACKBONE) for s in SCHEMES]
+        photos, test = _with_test_split(photos, scratch / "held-in")
+        out.mkdir(parents=True, exist_ok=True)
+        shown = _one_of_each(test, choices[0].tiling().image_size)
+        columns, evaluations = {"Photo": shown}, {}
+        with (
+            local_server(scratch / "server") as (url, token),
+            Owner(url, token, scratch / "owner", reporter=reporter) as owner,
+        ):
+            reporter.note(f"A server is running at {url}. Its files and the keys are temporary.")
+            for options in choices:
+                scheme = options.scheme
+                reporter.note(f"== {scheme}: the owner trains and invites, and a client queries")
+                owner.train(photos, name=scheme, options=options, epochs=epochs)
+                owner.invite(scheme, scratch / f"{scheme}.invite")
+                with Client(scratch / f"{scheme}.invite") as client:
+                    evaluations[scheme] = evaluate(client, test, reporter)
+                    paste = client.invitation.cipher.tiling.paste
+                    columns[f"Sent in {scheme}"] = [paste(client.encrypt(p))[0] for p in shown]
+    sheet(columns).save(out / "sent.png")
+    reporter.note("Looking like noise proves little: see docs/threat-model.md.")
+    return DemoResult(evaluations, out / "sent.png")
+
+
+@contextmanager
+def local_server(data: Path) -> Iterator[tuple[str, str]]:
+    """A real server process on a free port. Yields its address and its owner token."""
+    command = [sys.executable, "-m", "veilvit_server", "serve", "--port=0", f"--data={data}"]
+    log = data.with_suffix(".log")
+    with log.open("wb") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not (found := re.search(r"Serving at (\S+),", log.read_text())):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    last_words = log.read_text().strip().rpartition("\n")[2]
+                    raise UnreachableError("The demo's server did not start.", last_words)
+                time.sleep(0.1)
+            yield found[1], (data / "owner-token").read_text().strip()
+        finally:
+            server.terminate()
+
+
+def _with_test_split(photos: Path, held_in: Path) -> tuple[Path, list[Labelled]]:
+    """What to train on and what to test on. With no test split, a fifth of each class is kept."""
+    dataset = find_dataset(photos)
+    train = [photo for split in dataset.for_training() for photo in split]
+    classes = classes_of(train, photos)
+    if "test" in dataset.splits:
+        return photos, dataset.splits["test"]
+    test: list[Labelled] = []
+    for label in classes:
+        members = [photo for photo in train if photo.label == label]
+        random.Random(0).shuffle(members)
+        held_out = len(members) // 5
+        test += members[:held_out]
+        (held_in / label).mkdir(parents=True)
+        for number, (path, _) in enumerate(members[held_out:]):
+            (held_in / label / f"{number}-{path.name}").symlink_to(path.resolve())
+    if not test:
+        raise InputError(f"{photos} has too few photos for the demo.", "Give five or more a class.")
+    return held_in, test
+
+
+def _one_of_each(photos: list[Labelled], size: int) -> list[Pixels]:
+    shown: dict[str, Pixels] = {}
+    for path, label in random.Random(0).sample(photos, len(photos)):
+        if label not in shown and len(shown) < _PICTURE_ROWS:
+            with suppress(PhotoError):
+                shown[label] = read_photo(path, size)
+    return list(shown.values())

@@ -1,0 +1,61 @@
+"""The owner's folder of keys. Nothing in it is ever overwritten or removed."""
+
+import tempfile
+from pathlib import Path
+
+from veilvit_owner.records import Keys, Plan
+from veilvit_shared.errors import InputError
+from veilvit_shared.files import read_record, write_private
+from veilvit_shared.messages import checked_name
+
+_RESTORE = "Restore it from a backup, or upgrade veilvit if a newer version wrote it."
+
+
+class Home:
+    def __init__(self, root: Path) -> None:
+        self._root = root.expanduser()
+
+    def folder(self, name: str) -> Path:
+        return self._root / "models" / checked_name(name)
+
+    def has(self, name: str) -> bool:
+        return self.folder(name).exists()
+
+    def names(self) -> list[str]:
+        return sorted(path.parent.name for path in self._root.glob("models/*/keys.json"))
+
+    def keys(self, name: str) -> Keys:
+        if not self.has(name):
+            raise InputError(
+                f"There are no keys for a model {name!r} in {self._root}.",
+                "Check the name and --home. To start a new model, give its PHOTOS.",
+            )
+        return read_record(self.folder(name) / "keys.json", Keys, "a key file", _RESTORE)
+
+    def plan(self, name: str) -> Plan:
+        return read_record(self.folder(name) / "upload.json", Plan, "an upload plan", _RESTORE)
+
+    def save(self, name: str, keys: Keys, plan: Plan) -> None:
+        """Both files appear at once, or neither does."""
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder(name).parent.mkdir(mode=0o700, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._root, prefix=".draft-") as scratch:
+            draft = Path(scratch, name)
+            draft.mkdir(mode=0o700)
+            write_private(draft / "keys.json", keys.model_dump_json().encode())
+            write_private(draft / "upload.json", plan.model_dump_json().encode())
+            try:
+                draft.rename(self.folder(name))  # fails if a folder with files is there
+            except OSError:
+                if not self.has(name):
+                    raise
+                raise InputError(
+                    f"There are already keys for a model {name!r}.", "Choose another name."
+                ) from None
+
+    def retire(self, name: str) -> Path:
+        """Free a name. Its keys are kept aside, since a downloaded model may still need them."""
+        retired = self._root / "deleted"
+        retired.mkdir(mode=0o700, exist_ok=True)
+        target = Path(tempfile.mkdtemp(dir=retired, prefix=f"{name}-"))
+        return self.folder(name).replace(target)

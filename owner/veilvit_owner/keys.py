@@ -1,0 +1,52 @@
+"""Restricted random permutations, and the pair of keys k_M and k_I made from them."""
+
+import random
+import secrets
+from collections.abc import Sequence
+
+from veilvit_shared.cipher import Cipher
+from veilvit_shared.image_key import ImageKey, Permutation
+from veilvit_shared.messages import Message
+from veilvit_shared.tiling import Tiling
+
+Order = tuple[int, ...]
+
+
+class ModelKey(Message):
+    """k_M, which never leaves the owner."""
+
+    blocks: Permutation  # empty in mosaic, whose tiles share one position row
+    values: Permutation
+
+
+def restricted_pair(size: int, fixed: int, source: random.Random) -> tuple[Order, Order]:
+    """The model's permutation m and the image's permutation g.
+
+    m leaves `fixed` secret positions in place and moves all others. g equals m on those
+    others, and shuffles the fixed positions among themselves.
+    """
+    if not 0 <= fixed <= size or fixed == size - 1:
+        raise ValueError(f"can't fix {fixed} of {size} positions")
+    positions = source.sample(range(size), size)
+    kept, moved = positions[:fixed], positions[fixed:]
+    targets = list(moved)
+    while any(position == target for position, target in zip(moved, targets, strict=True)):
+        source.shuffle(targets)  # about e tries give a uniform derangement
+
+    def sending_kept_to(kept_targets: Sequence[int]) -> Order:
+        pairs = sorted(zip(positions, [*kept_targets, *targets], strict=True))
+        return tuple(target for _, target in pairs)
+
+    return sending_kept_to(kept), sending_kept_to(source.sample(kept, fixed))
+
+
+def make_keys(
+    tiling: Tiling, fixed_blocks: int = 0, fixed_pixels: int = 0
+) -> tuple[ModelKey, Cipher]:
+    """New keys, from the operating system's randomness."""
+    source = secrets.SystemRandom()
+    blocks = tiling.tiles if tiling.scheme == "paper" else 0
+    model_blocks, image_blocks = restricted_pair(blocks, fixed_blocks, source)
+    model_values, image_values = restricted_pair(tiling.values, fixed_pixels, source)
+    image_key = ImageKey(blocks=image_blocks, values=image_values, secret=secrets.token_hex(32))
+    return ModelKey(blocks=model_blocks, values=model_values), Cipher(tiling=tiling, key=image_key)

@@ -1,0 +1,47 @@
+"""The choices that are fixed when a model's keys are made."""
+
+from dataclasses import dataclass
+
+from veilvit_owner.records import Keys
+from veilvit_shared.backbones import ARCHITECTURES, DEFAULT_BACKBONE, architecture_of
+from veilvit_shared.errors import InputError
+from veilvit_shared.tiling import SCHEMES, Scheme, Tiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    scheme: Scheme = "mosaic"
+    backbone: str = DEFAULT_BACKBONE
+    fixed_blocks: int = 0
+    fixed_pixels: int = 0
+
+    def __post_init__(self) -> None:
+        if self.scheme not in SCHEMES:
+            raise InputError(f"Unknown scheme {self.scheme!r}.", "Choose mosaic or paper.")
+        if self.scheme == "mosaic" and self.fixed_blocks:
+            raise InputError(
+                "--fixed-blocks has no meaning in mosaic, where each image has its own order.",
+                "Leave it out, or add --scheme paper.",
+            )
+        tiling = self.tiling()
+        _check_fixed("--fixed-blocks", self.fixed_blocks, tiling.tiles)
+        _check_fixed("--fixed-pixels", self.fixed_pixels, tiling.values)
+
+    def tiling(self) -> Tiling:
+        return Tiling.default(self.scheme, *ARCHITECTURES[architecture_of(self.backbone)])
+
+    def describe(self, keys: Keys) -> bool:
+        """Whether `keys` were made with these options."""
+        return (
+            self.backbone in (keys.backbone, keys.network.architecture)
+            and self.scheme == keys.cipher.tiling.scheme
+            and (self.fixed_blocks, self.fixed_pixels) == (keys.fixed_blocks, keys.fixed_pixels)
+        )
+
+
+def _check_fixed(flag: str, fixed: int, size: int) -> None:
+    if not 0 <= fixed <= size or fixed == size - 1:
+        raise InputError(
+            f"{flag} can't be {fixed} with this backbone.",
+            f"Choose 0 to {size}, but not {size - 1}: one position alone has nowhere to move.",
+        )

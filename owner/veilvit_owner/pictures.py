@@ -1,0 +1,23 @@
+"""Sheets of pictures with a title over each column."""
+
+from collections.abc import Mapping, Sequence
+
+from PIL import Image, ImageDraw, ImageFont
+
+from veilvit_shared.tiling import Pixels
+
+_SIDE, _GAP, _TITLE_HEIGHT = 224, 8, 28
+
+
+def sheet(columns: Mapping[str, Sequence[Pixels]]) -> Image.Image:
+    step = _SIDE + _GAP
+    rows = max(map(len, columns.values()))
+    page = Image.new("RGB", (len(columns) * step + _GAP, rows * step + _TITLE_HEIGHT), "white")
+    draw, font = ImageDraw.Draw(page), ImageFont.load_default(16)
+    for column, (title, pictures) in enumerate(columns.items()):
+        left = _GAP + column * step
+        draw.text((left + _SIDE / 2, _TITLE_HEIGHT / 2), title, "black", font, "mm")
+        for row, pixels in enumerate(pictures):
+            picture = Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.NEAREST)
+            page.paste(picture, (left, _TITLE_HEIGHT + row * step))
+    return page

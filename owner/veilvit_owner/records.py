@@ -1,0 +1,59 @@
+"""The two files that the owner keeps for each model."""
+
+import os
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote, unquote_to_bytes
+
+from pydantic import Field
+
+from veilvit_owner.keys import ModelKey
+from veilvit_shared.cipher import Cipher
+from veilvit_shared.messages import KeyId, Message, NetworkSpec, Split
+
+
+class Normalisation(Message):
+    mean: tuple[float, float, float]
+    deviation: tuple[float, float, float]
+
+
+class Keys(Message):
+    """keys.json: all that is needed to query or decrypt a model."""
+
+    format: Literal["veilvit-keys"] = "veilvit-keys"
+    version: Literal[1] = 1
+    key_id: KeyId
+    backbone: str
+    normalisation: Normalisation
+    network: NetworkSpec
+    fixed_blocks: int
+    fixed_pixels: int
+    model_key: ModelKey
+    cipher: Cipher
+    classes: list[str] = Field(repr=False)  # in the server's order
+
+
+class PlannedPhoto(Message):
+    path: str  # under the plan's root
+    sha256: str
+    label: int
+
+
+class Plan(Message):
+    """upload.json: which photo goes into which shard, so that an upload can resume."""
+
+    format: Literal["veilvit-upload"] = "veilvit-upload"
+    version: Literal[1] = 1
+    root: str
+    contents: str  # a digest of the folder, to recognise it again
+    epochs: int | None
+    shards: dict[Split, list[list[PlannedPhoto]]]
+
+
+def spell_path(path: Path) -> str:
+    """Percent-encoded, because a file's name need not be valid Unicode."""
+    return quote(os.fsencode(path.as_posix()))
+
+
+def parse_path(spelled: str) -> Path:
+    return Path(os.fsdecode(unquote_to_bytes(spelled)))
