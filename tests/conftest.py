@@ -1,0 +1,52 @@
+import zipfile
+
+import pytest
+from hypothesis import settings
+
+from parties import DATA, TINY, Server, write_photos
+from veilvit_owner import Options, Owner
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    # fp32, so that served answers can be compared closely with local ones on any processor.
+    running = Server(tmp_path_factory.mktemp("server"), precision="fp32").start()
+    yield running
+    running.stop()
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    root = tmp_path_factory.mktemp("photos")
+    write_photos(root / "train", 8)
+    write_photos(root / "test", 3, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def owner(server, tmp_path_factory):
+    with Owner(server.url, server.token, tmp_path_factory.mktemp("home")) as owner:
+        yield owner
+
+
+@pytest.fixture(scope="session")
+def invitation(owner, photos):
+    """For a served mosaic model, which tests must leave as it is."""
+    owner.train(photos, name="served", options=Options(backbone=TINY), epochs=3)
+    return owner.invite("served")
+
+
+@pytest.fixture(scope="session")
+def unpack(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+
+    def unpacked(name):
+        if not (root / name).exists():
+            with zipfile.ZipFile(DATA / f"{name}.zip") as archive:
+                archive.extractall(root)
+        return root / name
+
+    return unpacked

@@ -1,0 +1,169 @@
+"""Real processes and sockets for the tests, and generated photos."""
+
+import json
+import os
+import re
+import socket
+import socketserver
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+from PIL import Image
+
+TINY = "vit_tiny_patch16_224"
+NETWORK = {"architecture": TINY, "classes": 2, "tiles": 4, "positions": "shared", "pooling": "mean"}
+COLOURS = {
+    "crimson-kestrel": (200, 50, 50),
+    "jade-オオカミ": (50, 190, 70),
+    "azure-7": (50, 70, 210),
+}
+EXIF_TEXT = "Taken in ward seventeen"
+DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def needs_data(archive):
+    return pytest.mark.skipif(not (DATA / archive).exists(), reason=f"{archive} is absent")
+
+
+def write_photos(root, per_class, seed=0, classes=COLOURS):
+    """Noisy blobs on each class's colour, as JPEGs with telling names and EXIF text."""
+    random = np.random.default_rng(seed)
+    exif = Image.Exif()
+    exif[0x010E] = EXIF_TEXT
+    for label, colour in classes.items():
+        (root / label).mkdir(parents=True, exist_ok=True)
+        for number in range(per_class):
+            blobs = Image.fromarray(random.integers(0, 256, (8, 8, 3), np.uint8)).resize((256, 240))
+            pixels = 0.6 * np.array(colour) + 0.35 * np.asarray(blobs)
+            pixels = (pixels + random.normal(0, 12, pixels.shape)).clip(0, 255).astype(np.uint8)
+            path = root / label / f"patient-{seed}-{number:03}.jpg"
+            Image.fromarray(pixels).save(path, quality=95, exif=exif)
+    return root
+
+
+def clean_environment(**settings):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("VEILVIT_")}
+    return inherited | {f"VEILVIT_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+class Party:
+    """One party's command, run in a folder of its own."""
+
+    def __init__(self, party, folder, **settings):
+        self.command = str(Path(sys.executable).with_name(f"veilvit-{party}"))
+        self.folder, self.environment = folder, clean_environment(**settings)
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def start(self, *arguments, output=subprocess.PIPE):
+        return subprocess.Popen(
+            [self.command, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            text=True,
+        )
+
+    def run(self, *arguments):
+        process = self.start(*arguments)
+        out, err = process.communicate(timeout=600)
+        return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+    def json_lines(self, *arguments):
+        result = self.run(*arguments, "--json")
+        assert result.returncode == 0, result.stderr
+        return [json.loads(line) for line in result.stdout.splitlines()]
+
+    def json(self, *arguments):
+        [result] = self.json_lines(*arguments)
+        return result
+
+    def error(self, *arguments):
+        """The one line of a command that must fail."""
+        result = self.run(*arguments)
+        assert (result.returncode, result.stdout) == (1, ""), result.stderr
+        [line] = result.stderr.splitlines()
+        assert line.startswith("Error: ")
+        return line
+
+
+class Server:
+    def __init__(self, folder, **settings):
+        self.party = Party("server", folder, **settings)
+        self.folder, self.data, self.log = folder, folder / "veilvit-data", folder / "server.log"
+
+    def start(self, *arguments):
+        with self.log.open("w") as log:
+            self.process = self.party.start("serve", "--port=0", *arguments, output=log)
+        self.url = wait_for(self._address)[1]
+        with suppress(FileNotFoundError):
+            self.token = (self.data / "owner-token").read_text().strip()
+        return self
+
+    def _address(self):
+        assert self.process.poll() is None, self.log.read_text()
+        return re.search(r"Serving at (\S+),", self.log.read_text())
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait(60)
+
+    def http(self, token=None):
+        headers = {"Authorization": f"Bearer {token or self.token}"}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.1)
+    return result
+
+
+@contextmanager
+def tcp_server(handle):
+    """Calls `handle` with each connection. Yields a URL."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with suppress(OSError):
+                handle(self.request)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_address[1]}"
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def wiretap(url):
+    """A relay to `url`. Yields its own URL and every byte that passes, a stream each way."""
+    streams = []
+
+    def pump(source, sink):
+        streams.append(stream := bytearray())
+        with suppress(OSError):
+            while chunk := source.recv(2**20):
+                stream += chunk
+                sink.sendall(chunk)
+            sink.shutdown(socket.SHUT_WR)
+
+    def relay(near):
+        with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as far:
+            threading.Thread(target=pump, args=(near, far), daemon=True).start()
+            pump(far, near)
+
+    with tcp_server(relay) as tapped:
+        yield tapped, streams

@@ -1,0 +1,118 @@
+import hashlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from veilvit_owner import Options
+from veilvit_owner.keys import make_keys
+from veilvit_shared.cipher import Cipher, turn
+from veilvit_shared.errors import InputError
+from veilvit_shared.image_key import ImageKey
+from veilvit_shared.tiling import Tiling
+
+PAPER, MOSAIC = Options(scheme="paper").tiling(), Options().tiling()
+
+
+def noise(count, size=224, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (count, size, size, 3), np.uint8)
+
+
+def test_paper_follows_its_formula_value_by_value():
+    _, cipher = make_keys(Tiling.default("paper", 8, 4), 2, 10)
+    [image] = images = noise(1, 8)
+    [sent] = cipher.encrypt(images)
+    for i, block in enumerate(cipher.key.blocks):
+        for j, value in enumerate(cipher.key.values):
+            channel, row, column = np.unravel_index(value, (3, 4, 4))
+            assert sent[i, j] == image[block // 2 * 4 + row, block % 2 * 4 + column, channel]
+
+
+@given(st.integers(2, 6), st.integers(1, 9), st.integers(0, 3), st.integers(0, 2**32))
+def test_paper_decrypts(grid, patch, count, seed):
+    _, cipher = make_keys(Tiling.default("paper", grid * patch, patch), 2, 3)
+    images = noise(count, grid * patch, seed)
+    assert np.array_equal(cipher.decrypt(cipher.encrypt(images)), images)
+
+
+def test_the_two_image_steps_commute():
+    _, both = make_keys(PAPER, 49, 192)
+
+    def only(**unmoved):
+        cipher = Cipher(tiling=PAPER, key=both.key.model_copy(update=unmoved))
+        return lambda images: PAPER.paste(cipher.encrypt(images))
+
+    blocks, values = only(values=tuple(range(768))), only(blocks=tuple(range(196)))
+    images = noise(2)
+    assert np.array_equal(blocks(values(images)), values(blocks(images)))
+    assert np.array_equal(blocks(values(images)), PAPER.paste(both.encrypt(images)))
+
+
+@pytest.mark.parametrize("fixed", [(0, 0), (0, 768), (49, 192), (98, 384), (196, 0), (196, 768)])
+def test_an_image_is_equally_scrambled_whatever_is_fixed(fixed):
+    key = make_keys(PAPER, *fixed)[1].key
+    for order in (key.blocks, key.values):
+        # A random order has about one position in place, and one pair still side by side.
+        assert np.sum(np.array(order) == np.arange(len(order))) < 12
+        assert np.sum(np.diff(order) == 1) < 12
+
+
+def test_turns_are_the_eight_symmetries():
+    tile = noise(1, 4)[0].transpose(2, 0, 1)
+    expected = {np.rot90(t, k, (1, 2)).tobytes() for t in (tile, tile[:, ::-1]) for k in range(4)}
+    assert {t.tobytes() for t in turn(np.stack([tile] * 8), np.arange(8))} == expected
+
+
+def test_mosaic_sends_each_tile_once_and_nothing_from_the_gaps():
+    tiling = Tiling(scheme="mosaic", image_size=224, tile=16, cell=22, turned=True)
+    _, cipher = make_keys(tiling)
+    [image] = images = noise(1)
+    tiles = cipher.encrypt(images)[0][:, np.argsort(cipher.key.values)].reshape(100, 3, 16, 16)
+    choices = cipher.unkeyed_tiles(images)[1]
+    assert sorted(choices.places[0]) == list(range(100)) != list(choices.places[0])
+    assert len(set(choices.turns[0])) > 4
+    for tile, place, number in zip(tiles, choices.places[0], choices.turns[0], strict=True):
+        top, left = 5 + 22 * (place // 10), 5 + 22 * (place % 10)
+        source = image[top : top + 16, left : left + 16].transpose(2, 0, 1)
+        assert np.array_equal(tile, turn(source[None], number[None])[0])
+
+
+def test_mosaics_choices_rest_on_every_pixel_and_the_secret_alone():
+    _, cipher = make_keys(MOSAIC)
+    images = noise(3)
+    assert np.array_equal(cipher.encrypt(images)[1], cipher.encrypt(images[1:2])[0])
+
+    def order(cipher, images):
+        return cipher.unkeyed_tiles(images)[1].places[0].tolist()
+
+    edited = images.copy()
+    edited[0, 0, 0, 0] ^= 1  # a pixel that is never sent
+    other = make_keys(MOSAIC)[1]
+    same_secret = Cipher(
+        tiling=MOSAIC, key=other.key.model_copy(update={"secret": cipher.key.secret})
+    )
+    assert order(cipher, images) != order(cipher, edited)
+    assert order(cipher, images) != order(other, images)
+    assert order(cipher, images) == order(same_secret, images)
+
+
+def test_mosaic_is_the_same_in_every_version():
+    """A photo sent again after an upgrade must not give the server a second view."""
+    key = ImageKey(blocks=(), values=tuple(range(767, -1, -1)), secret="ab" * 32)
+    tiling = Tiling(scheme="mosaic", image_size=224, tile=16, cell=22, turned=True)
+    image = np.frombuffer(hashlib.shake_256(b"photo").digest(224 * 224 * 3), np.uint8)
+    sent = Cipher(tiling=tiling, key=key).encrypt(image.reshape(1, 224, 224, 3))
+    assert hashlib.sha256(sent.tobytes()).hexdigest()[:16] == "57de15fe016bc780"
+
+
+def test_what_cannot_be_done_is_refused():
+    _, cipher = make_keys(MOSAIC)
+    with pytest.raises(InputError, match="stored nowhere"):
+        cipher.decrypt(cipher.encrypt(noise(1)))
+    with pytest.raises(InputError, match="must be uint8"):
+        cipher.encrypt(noise(1) / 255)
+    with pytest.raises(ValueError, match="does not fit"):
+        Cipher(tiling=PAPER, key=cipher.key)
+    with pytest.raises(ValueError, match="not a permutation"):
+        ImageKey(blocks=(), values=(0, 0, 2), secret="0" * 64)

@@ -1,0 +1,148 @@
+"""The three parties as separate processes in separate folders, with every byte recorded."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors import safe_open
+from safetensors.numpy import load_file as load_arrays
+from safetensors.torch import load_file
+
+from leaks import files_under, find_leaks, secrets_of
+from parties import TINY, Party, Server, wiretap
+from veilvit_client import Invitation
+from veilvit_owner import Options, Owner
+from veilvit_owner.home import Home
+from veilvit_shared.cipher import Cipher
+from veilvit_shared.photos import read_photo
+
+FLAGS = {
+    "mosaic": [],
+    "paper": ["--scheme=paper", "--fixed-blocks=49", "--fixed-pixels=192"],
+}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """One of its own, so that its whole folder can be searched quickly."""
+    running = Server(tmp_path_factory.mktemp("server"), precision="fp32").start()
+    yield running
+    running.stop()
+
+
+@pytest.fixture(scope="module", params=FLAGS)
+def run(request, server, photos, tmp_path_factory):
+    name, root = request.param, tmp_path_factory.mktemp("parties")
+    with wiretap(server.url) as (url, traffic):
+        owner = Party("owner", root / "owner", server=url, token=server.token, home="keys")
+        client = Party("client", root / "client")
+        shutil.copytree(photos, owner.folder / "photos")
+        shutil.copytree(photos / "test", client.folder / "queries")
+        owner.json(
+            "train", "photos", f"--name={name}", f"--backbone={TINY}", "--epochs=3", *FLAGS[name]
+        )
+        owner.json("invite", name, "--out=invitation")
+        shutil.move(owner.folder / "invitation", client.folder)
+        owner.json("download", name, "--out=plain.safetensors", "--decrypt")
+        result = SimpleNamespace(
+            owner=owner,
+            client=client,
+            traffic=traffic,
+            keys=Home(owner.folder / "keys").keys(name),
+            answers=client.json_lines("predict", "--invite=invitation", "queries"),
+            evaluation=owner.json("evaluate", name, "photos"),
+        )
+        yield result
+        owner.json("delete", name)
+
+
+def test_the_client_gets_right_answers(run):
+    assert len(run.answers) == 9
+    for answer in run.answers:
+        assert answer["label"] == answer["file"].split("/")[1]
+        assert answer["top"][0] == {key: answer[key] for key in ("label", "confidence")}
+    assert (run.evaluation["accuracy"], run.evaluation["images"]) == (1, 9)
+
+
+def test_the_decrypted_model_gives_the_served_answers_in_plain_timm(run):
+    path = run.owner.folder / "plain.safetensors"
+    with safe_open(path, "pt") as file:
+        arguments, classes = (json.loads(file.metadata()[key]) for key in ("timm", "classes"))
+    vit = timm.create_model(**arguments).eval()
+    vit.load_state_dict(load_file(path))
+    images = np.stack([read_photo(run.client.folder / a["file"], 224) for a in run.answers])
+    cipher = run.keys.cipher
+    if cipher.tiling.scheme == "mosaic":
+        images = cipher.tiling.paste(cipher.unkeyed_tiles(images)[0])
+    mean, deviation = (torch.tensor(vit.pretrained_cfg[key]) for key in ("mean", "std"))
+    with torch.no_grad():
+        shares = vit(((torch.tensor(images) / 255 - mean) / deviation).permute(0, 3, 1, 2))
+    for answer, row in zip(run.answers, shares.softmax(dim=1).tolist(), strict=True):
+        served = {score["label"]: score["confidence"] for score in answer["top"]}
+        assert served == pytest.approx(dict(zip(classes, row, strict=True)), abs=1e-4)
+
+
+def test_encrypt_saves_exactly_what_was_sent(run):
+    run.client.json("encrypt", "--invite=invitation", "queries", "--out=sent")
+    tiles = load_arrays(run.client.folder / "sent")["tiles"]
+    assert tiles.shape == (9, run.keys.network.tiles, 768)
+    assert any(tiles.tobytes() in stream for stream in run.traffic)
+
+
+def test_nothing_secret_reaches_the_server(run, server, photos):
+    seen = [*run.traffic, *files_under(server.folder)]
+    assert sum(map(len, run.traffic)) > 40e6  # the model, there and back
+    assert len(list(server.data.rglob("train-*.safetensors"))) == 1
+    assert find_leaks(secrets_of(run.keys, sorted(photos.rglob("*.jpg"))), seen) == set()
+
+
+def test_tokens_are_stored_only_as_hashes(run, server):
+    invitation = Invitation.load(run.client.folder / "invitation")
+    holders = [
+        path.name
+        for path in server.folder.rglob("*")
+        for token in (server.token, invitation.token)
+        if path.is_file() and token.encode() in path.read_bytes()
+    ]
+    assert holders == ["owner-token"]
+
+
+def test_secret_files_are_private_and_the_invitation_has_no_model_key(run, server):
+    invitation = run.client.folder / "invitation"
+    for path in (invitation, server.data / "owner-token", *run.owner.folder.rglob("*.json")):
+        assert path.stat().st_mode & 0o777 == 0o600
+    content = json.loads(invitation.read_text())
+    assert set(content["cipher"]["key"]) == {"blocks", "values", "secret"}
+    assert "model_key" not in content
+    assert server.token not in invitation.read_text()
+
+
+def test_the_search_catches_a_broken_cipher(server, photos, tmp_path, monkeypatch):
+    def without_the_pixel_key(cipher, images):
+        return cipher.unkeyed_tiles(images)[0].reshape(len(images), -1, 768)
+
+    monkeypatch.setattr(Cipher, "encrypt", without_the_pixel_key)
+    with wiretap(server.url) as (url, traffic), Owner(url, server.token, tmp_path) as owner:
+        owner.upload(photos, name="broken", options=Options(backbone=TINY))
+        secrets = secrets_of(owner.home.keys("broken"), sorted(photos.glob("train/*/*"))[:4])
+        assert find_leaks(secrets, traffic) == {"plain tiles"}
+        assert find_leaks(secrets, files_under(server.folder)) == {"plain tiles"}
+        owner.delete("broken")
+
+
+def test_the_search_catches_each_other_kind_of_leak(run, server, photos):
+    paths = sorted(photos.rglob("*.jpg"))[:2]
+    secrets = secrets_of(run.keys, paths)
+    careless = {
+        (run.client.folder / "invitation").read_bytes(): {"keys", "class names"},
+        paths[0].read_bytes(): {"photo files", "EXIF text"},
+        paths[0].name.encode(): {"file names"},
+    }
+    for body, expected in careless.items():
+        with wiretap(server.url) as (url, traffic), server.http() as http:
+            http.post(f"{url}/v2/models/{run.keys.cipher.tiling.scheme}/infer", content=body)
+        assert find_leaks(secrets, traffic) == expected

@@ -1,0 +1,72 @@
+import json
+
+import numpy as np
+import pytest
+
+from parties import Party, tcp_server
+from veilvit_client import Client, Invitation
+from veilvit_owner import Options, Owner
+from veilvit_owner.keys import make_keys
+from veilvit_shared.errors import BadReplyError, InputError
+
+
+def replying(body, status="200 OK", headers="", endless=False):
+    def handle(connection):
+        connection.recv(2**20)
+        connection.sendall(
+            f"HTTP/1.1 {status}\r\n{headers}Connection: close\r\n\r\n".encode() + body
+        )
+        for _ in range(1000 * endless):
+            connection.sendall(b" " * 2**20)
+        connection.shutdown(1)
+        while connection.recv(2**20):
+            pass
+
+    return tcp_server(handle)
+
+
+def scores(data, shape):
+    output = {"name": "logits", "datatype": "FP32", "shape": shape, "data": data}
+    return json.dumps({"model_name": "m", "outputs": [output]}).encode()
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        ({"body": b"<html>"}, "Invalid JSON"),
+        ({"body": scores([float("nan"), 1], [1, 2])}, "not finite"),
+        ({"body": scores([1, 2, 3], [1, 3])}, "shape"),
+        ({"body": b"", "endless": True}, "larger than"),
+        ({"body": b"", "status": "307 Go", "headers": "Location: /elsewhere\r\n"}, "status 307"),
+    ],
+)
+def test_the_client_rejects_what_cannot_be_an_answer(reply, cause):
+    cipher = make_keys(Options().tiling())[1]
+    with replying(**reply) as url:
+        invitation = Invitation(
+            server=url, model="m", token="t", key_id="0" * 32, cipher=cipher, classes=["a", "b"]
+        )
+        with Client(invitation) as client, pytest.raises(BadReplyError, match=cause):
+            client.predict(np.zeros((224, 224, 3), np.uint8))
+
+
+def test_a_servers_message_stays_text(tmp_path):
+    with replying(json.dumps({"error": "\x1b[2J[red]\nrun this"}).encode(), "400 No") as url:
+        line = Party("owner", tmp_path, server=url, token="t").error("list")
+    assert line == r"Error: \x1b[2J[red]\nrun this"
+
+
+def test_a_download_that_is_not_the_model_leaves_no_file(owner, invitation, tmp_path):
+    info = owner.status("served").model_dump_json().encode()
+    with (
+        replying(info) as url,
+        Owner(url, "t", owner.home.folder("served").parents[1]) as deceived,
+        pytest.raises(BadReplyError, match="not a safetensors file"),
+    ):
+        deceived.download("served", tmp_path / "weights")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_token_is_not_sent_over_plain_http_beyond_loopback():
+    with pytest.raises(InputError, match="--allow-http"):
+        Owner("http://server.invalid:8420", "t")

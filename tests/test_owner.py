@@ -1,0 +1,168 @@
+"""A model's life through the Python API: interrupted, picked up, cancelled and deleted."""
+
+import shutil
+import signal
+
+import pytest
+from safetensors.torch import load_file
+
+import veilvit_client
+import veilvit_owner
+from parties import TINY, Party, wait_for, write_photos
+from veilvit_client import Client
+from veilvit_owner import Options, Owner, Reporter, preparation
+from veilvit_owner.remote import Remote
+from veilvit_shared.errors import (
+    ConflictError,
+    InputError,
+    KeyMismatchError,
+    TrainingError,
+    UnreachableError,
+)
+
+OPTIONS = Options(backbone=TINY)
+
+
+class Warnings(Reporter):
+    def __init__(self):
+        self.texts = []
+
+    def warn(self, text):
+        self.texts.append(text)
+
+
+def test_the_public_names():
+    assert veilvit_owner.__all__ == ["Options", "Owner", "Reporter", "VeilvitError"]
+    names = ["Client", "Invitation", "PhotoError", "Prediction", "Score", "VeilvitError"]
+    assert veilvit_client.__all__ == names
+
+
+def test_an_interrupted_upload_resumes_with_the_same_keys(owner, tmp_path, monkeypatch):
+    folder = write_photos(tmp_path / "photos", 4)
+    monkeypatch.setattr(preparation, "_SHARD_BYTES", 300_000)
+    sent, upload_shard = [], Remote.upload_shard
+
+    def flaky(remote, name, split, number, shard):
+        assert owner.home.has(name)
+        sent.append((split, number))
+        if len(sent) == 2:
+            raise UnreachableError("The cable came out.")
+        upload_shard(remote, name, split, number, shard)
+
+    monkeypatch.setattr(Remote, "upload_shard", flaky)
+    with pytest.raises(UnreachableError):
+        owner.train(folder, name="resumed", options=OPTIONS, epochs=1)
+    keys = (owner.home.folder("resumed") / "keys.json").read_bytes()
+    moved = folder.rename(tmp_path / "moved")
+    with pytest.raises(InputError, match="changed or gone"):
+        owner.train(name="resumed")
+    model = owner.train(moved, name="resumed")
+    assert (model.served, model.images) == (True, {"train": 9, "validation": 3})
+    assert model.job.recipe.epochs == 1
+    assert sent.count(("train", 0)) == 1
+    assert (owner.home.folder("resumed") / "keys.json").read_bytes() == keys
+
+
+def test_keys_are_never_overwritten(owner, server, invitation, photos, tmp_path):
+    before = owner.home.keys("served"), owner.status("served")
+    with pytest.raises(InputError, match="other photos"):
+        owner.train(write_photos(tmp_path / "others", 2), name="served", options=OPTIONS)
+    with pytest.raises(InputError, match="other options"):
+        owner.train(photos, name="served", options=Options(backbone=TINY, scheme="paper"))
+    with pytest.raises(InputError, match="already keys"):
+        owner.home.save("served", before[0], owner.home.plan("served"))
+    with (
+        Owner(server.url, server.token, tmp_path / "elsewhere") as stranger,
+        pytest.raises(ConflictError, match="keys are not on this machine"),
+    ):
+        stranger.train(photos, name="served")
+    assert owner.train(photos, name="served", options=OPTIONS, epochs=3) == before[1]
+    assert owner.home.keys("served") == before[0]
+
+
+def test_queries_are_answered_during_training_which_can_be_cancelled(
+    owner, server, invitation, photos, tmp_path
+):
+    owner.train(photos, name="long", options=OPTIONS, epochs=1000, detach=True)
+    wait_for(lambda: owner.status("long").job.progress.seconds_left)
+    with Client(invitation) as client:
+        assert client.predict(next(photos.glob("test/azure-7/*"))).label == "azure-7"
+    with pytest.raises(ConflictError, match="already training"):
+        owner.train(name="long", epochs=2)
+
+    home = owner.home.folder("long").parents[1]
+    cli = Party("owner", tmp_path, server=server.url, token=server.token, home=home)
+    following = cli.start("train", "--name=long")
+    assert following.stderr.readline().startswith("Epoch 1 of 1000")
+    following.send_signal(signal.SIGINT)
+    assert "train --name long" in following.communicate()[1]
+    assert cli.json("status", "long")["state"] == "running"
+    assert "long" in cli.run("list").stdout
+    assert cli.json("cancel", "long")["state"] == "cancelled"
+    assert not owner.status("long").served
+    assert owner.train(name="long", epochs=1).served
+
+
+def test_a_failed_job_names_its_cause_and_the_served_model_stays(owner, server, photos):
+    before = set(server.data.rglob("train-*"))
+    owner.train(photos, name="damaged", options=OPTIONS, epochs=1)
+    [shard] = set(server.data.rglob("train-*")) - before
+    shard.unlink()
+    with pytest.raises(TrainingError, match="failed: FileNotFoundError"):
+        owner.train(name="damaged", epochs=2)
+    assert owner.evaluate("damaged", photos).images == 9
+
+
+def test_delete_clears_the_server_and_a_stale_key_is_refused(owner, server, photos, tmp_path):
+    before = set(server.data.rglob("*.safetensors"))
+    owner.train(photos, name="reborn", options=OPTIONS, epochs=1)
+    stale, old_home = owner.invite("reborn"), tmp_path / "old"
+    shutil.copytree(owner.home.folder("reborn"), old_home / "models" / "reborn")
+    kept = owner.delete("reborn")
+    assert stale.key_id in (kept / "keys.json").read_text()
+    assert set(server.data.rglob("*.safetensors")) == before
+
+    owner.train(photos, name="reborn", options=OPTIONS, epochs=1)
+    photo, fresh = next(photos.rglob("*.jpg")), owner.invite("reborn")
+    with Client(stale) as client, pytest.raises(KeyMismatchError, match=r"stale.*'reborn'"):
+        client.predict(photo)
+    with (
+        Client(stale.model_copy(update={"token": fresh.token})) as client,
+        pytest.raises(KeyMismatchError, match=f"{stale.key_id}.*'reborn'"),
+    ):
+        client.predict(photo)
+    with Owner(server.url, server.token, old_home) as old, pytest.raises(KeyMismatchError):
+        old.download("reborn", tmp_path / "weights", decrypt=True)
+
+
+def test_unreadable_photos_are_named_and_left_out(server, tmp_path):
+    folder, reporter = write_photos(tmp_path / "photos", 3), Warnings()
+    whole = next(folder.rglob("*.jpg")).read_bytes()
+    (folder / "azure-7" / "cut.jpg").write_bytes(whole[: len(whole) // 2])
+    (folder / "azure-7" / "._fork.jpg").write_bytes(b"resource fork")
+    with Owner(server.url, server.token, tmp_path / "home", reporter=reporter) as owner:
+        assert sum(owner.upload(folder, name="gaps", options=OPTIONS).images.values()) == 9
+    [warning] = [text for text in reporter.texts if "Left out" in text]
+    assert "cut.jpg" in warning
+    assert "truncated" in warning
+
+
+def test_evaluate_matches_classes_by_name(owner, invitation, photos, tmp_path):
+    shutil.copytree(photos / "test" / "crimson-kestrel", tmp_path / "crimson-kestrel")
+    shutil.copytree(photos / "test" / "crimson-kestrel", tmp_path / "azure-7")
+    result = owner.evaluate("served", tmp_path)
+    assert (result.accuracy, result.accuracy_by_class) == (
+        0.5,
+        {"azure-7": 0, "crimson-kestrel": 1},
+    )
+    (tmp_path / "azure-7").rename(tmp_path / "teal")
+    with pytest.raises(InputError, match="no class 'teal'"):
+        owner.evaluate("served", tmp_path)
+
+
+def test_files_are_written_once(owner, invitation, tmp_path):
+    owner.download("served", tmp_path / "weights")
+    assert load_file(tmp_path / "weights")["head.weight"].shape == (3, 192)
+    with pytest.raises(InputError, match="already exists"):
+        owner.invite("served", tmp_path / "weights")
+    assert owner.invite("served", server_url="https://localhost:9").server == "https://localhost:9"

@@ -1,0 +1,98 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+from skimage import data
+
+from parties import needs_data
+from veilvit_shared.errors import PhotoError
+from veilvit_shared.photos import find_photos, read_photo
+
+CAT = Image.fromarray(data.chelsea())
+
+
+def saved(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def difference(first, second):
+    return np.abs(read_photo(first, 224).astype(int) - read_photo(second, 224)).mean()
+
+
+def test_a_photo_of_the_right_size_is_unchanged_in_every_form(tmp_path):
+    pixels = data.chelsea()[:224, :224]
+    Image.fromarray(pixels).save(tmp_path / "cat.png")
+    for photo in (
+        pixels,
+        Image.fromarray(pixels),
+        tmp_path / "cat.png",
+        saved(Image.fromarray(pixels)),
+    ):
+        assert np.array_equal(read_photo(photo, 224), pixels)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF"])
+def test_formats(kind):
+    assert difference(saved(CAT, kind), CAT) < 4
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientations(kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    photo = saved(CAT, kind, exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(saved(CAT, exif=exif))))
+    assert difference(photo, np.asarray(upright)) < 4
+
+
+def test_cmyk_deep_and_transparent_images():
+    grey = np.asarray(CAT.convert("L"))
+    assert difference(saved(CAT.convert("CMYK"), "JPEG"), CAT) < 4
+    for white in (4095, 65535):
+        deep = Image.fromarray((grey * (white / 255)).round().astype(np.uint16))
+        assert difference(saved(deep), grey) == 0
+    assert read_photo(saved(Image.new("RGBA", (9, 9))), 4).min() == 255
+
+
+def test_a_large_jpeg_is_read_as_its_lossless_twin():
+    large = CAT.resize((2706, 1800))
+    assert difference(saved(large, "JPEG", quality=95), large) < 2
+
+
+def test_too_many_pixels_are_refused_from_the_header():
+    png = saved(Image.new("L", (1, 1)))
+    header = b"IHDR" + struct.pack(">II", 20_000, 20_000) + png[24:29]
+    with pytest.raises(PhotoError, match="250 megapixels"):
+        read_photo(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:], 224)
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(st.sampled_from(["PNG", "JPEG", "WEBP", "TIFF", "GIF", "BMP"]), st.data())
+def test_a_damaged_file_gives_pixels_or_a_photo_error(kind, choices):
+    content = bytearray(saved(CAT.resize((24, 16)), kind))
+    content[choices.draw(st.integers(0, 99))] = choices.draw(st.integers(0, 255))
+    try:
+        pixels = read_photo(bytes(content[: choices.draw(st.integers(0, 2000))]), 8)
+    except PhotoError as error:
+        assert error.hint
+    else:
+        assert pixels.shape == (8, 8, 3)
+
+
+@needs_data("formats.zip")
+def test_real_files_of_every_kind(unpack):
+    upright = unpack("formats") / "exif" / "Landscape_1.jpg"
+    for path in find_photos(upright.parent):
+        assert difference(path, upright) < 4, path.name
+    for path in find_photos(unpack("formats") / "png"):
+        if path.name.startswith("x"):  # PngSuite's damaged files
+            continue
+        assert read_photo(path, 32).std() > 0 or path.name.startswith("s01"), path.name

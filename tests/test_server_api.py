@@ -1,0 +1,190 @@
+import hashlib
+import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import pytest
+from safetensors.numpy import save
+
+from parties import NETWORK
+from veilvit_client import Client
+from veilvit_shared.errors import KeyMismatchError, RefusedError, TooLargeError
+from veilvit_shared.inference import encode_query
+
+INFER = "/v2/models/served/infer"
+
+
+@pytest.fixture
+def http(server):
+    with server.http() as client:
+        yield client
+
+
+@pytest.fixture
+def blank(http):
+    """The path of a model that has had nothing uploaded."""
+    http.put("/v1/models/blank", json={"key_id": "0" * 32, "network": NETWORK}).raise_for_status()
+    yield "/v1/models/blank"
+    http.delete("/v1/models/blank")
+
+
+@pytest.fixture
+def client(invitation):
+    with Client(invitation) as client:
+        yield client
+
+
+@pytest.fixture
+def tiles(client, photos):
+    return np.stack([client.encrypt(path) for path in sorted(photos.glob("test/*/*"))])
+
+
+def put(http, path, content):
+    checksum = hashlib.sha256(content).hexdigest()
+    return http.put(path, content=content, headers={"X-Checksum-SHA256": checksum})
+
+
+def test_every_route_but_health_needs_the_right_token(server, http, invitation, blank):
+    routes = [
+        (method, re.sub(r"\{\w+\}", "blank", path))
+        for path, methods in http.get("/openapi.json").json()["paths"].items()
+        for method in methods
+        if "/health/" not in path
+    ]
+    assert len(routes) >= 15
+    with server.http("wrong") as stranger, server.http(invitation.token) as invited:
+        for method, path in routes:
+            assert stranger.request(method, path).status_code == 401
+            assert invited.request(method, path).status_code == (200 if path == "/v2" else 403)
+        del stranger.headers["Authorization"]
+        assert stranger.get("/v1/models").status_code == 401
+        assert stranger.get("/v2/health/live").status_code == 200
+        assert stranger.get("/v2/health/ready").status_code == 200
+
+
+@pytest.mark.parametrize(("known", "status"), [(False, b"401"), (True, b"413")])
+def test_a_refusal_does_not_wait_for_the_body(server, known, status):
+    head = (
+        "PUT /v1/models/m/shards/train/0 HTTP/1.1\r\nHost: x\r\nContent-Length: 99999999999\r\n"
+        f"Authorization: Bearer {server.token if known else 'wrong'}\r\n\r\n"
+    )
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 60) as connection:
+        connection.sendall(head.encode())
+        assert connection.recv(100).split()[1] == status
+
+
+def test_a_body_without_a_length_is_bounded_too(http):
+    assert http.put("/v1/models/m", content=iter([b" " * 50_000] * 4)).status_code == 413
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"architecture": "hf-hub:someone/model"},
+        {"classes": 10**9},
+        {"tiles": 197},
+        {"positions": "per_tile"},
+    ],
+)
+def test_only_allowed_networks_are_built(http, change):
+    reply = http.put("/v1/models/m", json={"key_id": "0" * 32, "network": NETWORK | change})
+    assert reply.status_code == 400
+    assert "network" in reply.json()["error"]
+
+
+def test_uploads_are_checked_and_leave_nothing_when_refused(server, http, blank):
+    before = set(server.data.rglob("*.safetensors"))
+    tiles, labels = np.zeros((2, 4, 768), np.uint8), np.array([0, 1])
+    good, shard = save({"tiles": tiles, "labels": labels}), f"{blank}/shards/train/0"
+    for bad in (
+        b"\x80\x04 a pickle",
+        good[:-1],
+        save({"tiles": tiles}),
+        save({"tiles": tiles, "labels": labels + 1}),
+        save({"tiles": tiles, "labels": labels[:1]}),
+        save({"tiles": tiles[:, :3].copy(), "labels": labels}),
+        save({"tiles": tiles.astype(np.float32), "labels": labels}),
+    ):
+        assert "A shard must be" in put(http, shard, bad).json()["error"]
+        assert "don't fit" in put(http, f"{blank}/weights", bad).json()["error"]
+    damaged = http.put(shard, content=good, headers={"X-Checksum-SHA256": "0" * 64})
+    assert "checksum" in damaged.json()["error"]
+    assert set(server.data.rglob("*.safetensors")) == before
+    assert [put(http, shard, good).status_code for _ in range(2)] == [204, 409]
+    assert http.get(blank).json()["images"] == {"train": 2, "validation": 0}
+    job = {"recipe": {"epochs": 1}, "shards": {"train": 1, "validation": 1}}
+    assert "not complete" in http.post(f"{blank}/jobs", json=job).json()["error"]
+    assert "not trained yet" in http.get(f"{blank}/weights").json()["error"]
+
+
+def test_metadata_describes_the_tensors(server, invitation):
+    with server.http(invitation.token) as invited:
+        metadata = invited.get("/v2/models/served").json()
+        assert invited.get("/v2/models/served/ready").status_code == 200
+    shape = [-1, invitation.cipher.tiling.tiles, 768]
+    assert metadata["inputs"] == [{"name": "tiles", "datatype": "UINT8", "shape": shape}]
+    assert metadata["outputs"] == [{"name": "logits", "datatype": "FP32", "shape": [-1, 3]}]
+
+
+def json_query(invitation, tiles, **changes):
+    tensor = {"name": "tiles", "datatype": "UINT8", "shape": tiles.shape, "data": tiles.tolist()}
+    return {"id": "q1", "parameters": {"key_id": invitation.key_id}, "inputs": [tensor | changes]}
+
+
+def test_json_tensors_give_the_same_answer_as_binary_ones(http, client, invitation, tiles):
+    answer = http.post(INFER, json=json_query(invitation, tiles[:2])).json()
+    [output] = answer["outputs"]
+    assert (answer["id"], answer["model_name"], output["shape"]) == ("q1", "served", [2, 3])
+    np.testing.assert_allclose(output["data"], client.logits(tiles[:2]).ravel(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"datatype": "FP32"}, "must be 'tiles' of UINT8"),
+        ({"data": [1, 2]}, "values, not 2"),
+        ({"data": [[1], {}]}, "array of numbers"),
+        ({"data": None}, "bytes of binary data"),
+        ({"shape": [-1, 1, 1]}, "shape"),
+    ],
+)
+def test_a_malformed_tensor_is_explained(http, invitation, tiles, change, cause):
+    reply = http.post(INFER, json=json_query(invitation, tiles[:1], **change))
+    assert reply.status_code == 400
+    assert cause in reply.json()["error"]
+
+
+def test_values_out_of_range_are_not_wrapped(http, invitation, tiles):
+    reply = http.post(INFER, json=json_query(invitation, tiles[:1].astype(int) + 200))
+    assert "from 0 to 255" in reply.json()["error"]
+
+
+def test_a_tensor_of_the_wrong_shape_is_told_the_right_one(client, tiles):
+    with pytest.raises(
+        RefusedError, match=rf"shape \[9, 7, 768\].*\[images, {tiles.shape[1]}, 768"
+    ):
+        client.logits(tiles[:, :7])
+    with pytest.raises(TooLargeError, match="at most 64"):
+        client.logits(tiles.repeat(8, axis=0))
+
+
+def test_another_key_is_refused_by_name(http, invitation, tiles):
+    other = invitation.model_copy(update={"key_id": "f" * 32})
+    with Client(other) as client, pytest.raises(KeyMismatchError, match=r"f{32}.*model 'served'"):
+        client.logits(tiles)
+    body, headers = encode_query(tiles, "f" * 32)
+    assert http.post(INFER, content=body, headers=headers).status_code == 409
+    unnamed = json_query(invitation, tiles[:1]) | {"parameters": {}}
+    assert http.post(INFER, json=unnamed).status_code == 409
+
+
+def test_simultaneous_queries_each_get_their_own_answer(client, tiles):
+    alone = np.concatenate([client.logits(one[None]) for one in tiles])
+    assert len(np.unique(alone.round(3), axis=0)) == 9
+    picks = [[n % 9, (n + 4) % 9][: 1 + n % 2] for n in range(24)]
+    with ThreadPoolExecutor(12) as pool:
+        together = pool.map(lambda pick: client.logits(tiles[pick]), picks)
+        for pick, logits in zip(picks, together, strict=True):
+            np.testing.assert_allclose(logits, alone[pick], atol=1e-4)
