@@ -1,0 +1,74 @@
+# The server:        docker compose up
+# Its owner token:   docker compose exec server cat /data/owner-token
+# All three parties: docker compose --profile demo up
+name: veilvit
+
+services:
+  server:
+    build: { context: ., dockerfile: server/Dockerfile, target: server }
+    command:
+      - sh
+      - -c
+      - |
+        echo "Get the owner token with: docker compose exec server cat /data/owner-token"
+        exec veilvit-server serve --host 0.0.0.0 --port 8420
+    ports: ["127.0.0.1:8420:8420"]
+    volumes: ["server-data:/data"]
+    shm_size: 2gb
+    init: true
+    restart: unless-stopped
+    stop_grace_period: 30s
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+
+  owner:
+    profiles: [demo]
+    build: { context: ., dockerfile: server/Dockerfile, target: owner }
+    depends_on:
+      server: { condition: service_healthy }
+    environment:
+      VEILVIT_SERVER: http://server:8420
+      VEILVIT_ALLOW_HTTP: "1" # the compose network does not leave this machine
+    volumes:
+      - server-data:/data:ro # for the owner token
+      - owner-keys:/keys
+      - checkpoints:/cache
+      - handover:/handover
+    command:
+      - sh
+      - -ec
+      - |
+        VEILVIT_TOKEN=$$(cat /data/owner-token)
+        export VEILVIT_TOKEN
+        [ -d /keys/samples ] || veilvit-owner samples /keys/samples
+        rm -rf /handover/queries /handover/*.invite
+        cp -r /keys/samples/test /handover/queries
+        for scheme in mosaic paper; do
+          veilvit-owner train /keys/samples --name demo-$$scheme --scheme $$scheme \
+            --backbone vit_tiny_patch16_224 --epochs 6
+          veilvit-owner evaluate demo-$$scheme /keys/samples
+          veilvit-owner invite demo-$$scheme --out /handover/$$scheme.invite
+        done
+
+  client:
+    profiles: [demo]
+    build: { context: ., dockerfile: server/Dockerfile, target: client }
+    depends_on:
+      owner: { condition: service_completed_successfully }
+    environment:
+      VEILVIT_ALLOW_HTTP: "1"
+    volumes: ["handover:/handover:ro"]
+    command:
+      - sh
+      - -ec
+      - |
+        for scheme in mosaic paper; do
+          echo "== $$scheme"
+          veilvit-client predict --invite /handover/$$scheme.invite --top 1 /handover/queries
+        done
+
+volumes:
+  server-data:
+  owner-keys:
+  checkpoints:
+  handover:
