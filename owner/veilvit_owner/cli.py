@@ -208,6 +208,35 @@ def delete(
 
 
 @app.command()
+def audit(
+    photos: flags.Photos,
+    scheme: flags.Scheme = None,
+    backbone: flags.Backbone = None,
+    fixed_blocks: flags.FixedBlocks = None,
+    fixed_pixels: flags.FixedPixels = None,
+    full: Annotated[bool, typer.Option("--full", help="Attack more photos, for longer.")] = False,
+    out: Annotated[Path, typer.Option(help="Folder for the report.")] = Path("veilvit-audit"),
+    as_json: flags.AsJson = False,
+) -> None:
+    """See what a determined server would get from your photos. Nothing is uploaded.
+
+    Example: veilvit-owner audit photos/ --scheme paper
+    """
+    options = flags.options(
+        scheme=scheme, backbone=backbone, fixed_blocks=fixed_blocks, fixed_pixels=fixed_pixels
+    )
+    from veilvit_owner.audit import page, run
+
+    with TerminalReporter() as reporter:
+        result = run.audit(photos, options, full=full, reporter=reporter)
+    saved = page.save_audit(result, out)
+    if not as_json:
+        print_table(page.ATTACK_HEADER, page.attack_rows(result))
+        print(f"\n{result.verdict}")
+    _say(as_json, result.summary() | {"page": str(saved)}, f"See for yourself: {saved}")
+
+
+@app.command()
 def demo(
     photos: flags.MaybePhotos = None,
     out: Annotated[Path, typer.Option(help="Folder for the picture.")] = Path("veilvit-demo"),

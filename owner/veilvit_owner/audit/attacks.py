@@ -1,0 +1,178 @@
+"""Running the six attacks on a sample, and scoring each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from veilvit_owner.audit import ciphertext_only, jigsaw, repeated_views
+from veilvit_owner.audit.known_plaintext import recover_image_key
+from veilvit_owner.audit.neighbours import NeighbourModel, train_neighbours
+from veilvit_owner.audit.placement import PlacementModel, likeliest_pieces
+from veilvit_owner.audit.scoring import Layouts, key_recovered, neighbours_restored
+from veilvit_owner.audit.symmetry import Indices
+from veilvit_owner.audit.weight_matching import recover_model_key
+from veilvit_owner.keys import ModelKey
+from veilvit_owner.model_cipher import encrypt_model
+from veilvit_owner.reporter import Reporter
+from veilvit_shared.cipher import Cipher, turn
+from veilvit_shared.network import Weights
+from veilvit_shared.photos import in_parallel
+from veilvit_shared.tiling import Pixels
+
+
+class Budget(NamedTuple):
+    photos: int  # read in all; those that are not targets teach the attacker
+    targets: int
+    neighbour_steps: int
+    placement_steps: int
+    solver: jigsaw.Effort
+    bursts: int
+
+
+QUICK = Budget(600, 100, 1800, 500, jigsaw.Effort(200, 1_000_000), 4)
+FULL = Budget(1400, 400, 4000, 1500, jigsaw.Effort(300, 1_500_000), 12)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one attack got."""
+
+    figures: dict[str, float]
+    # One for each target, unless it got only a key.
+    restored: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
+    pictures: Pixels = field(default_factory=lambda: np.empty(0, np.uint8))
+
+
+class Attacks:
+    """The first `budget.targets` photos are attacked. The others are the attacker's own."""
+
+    def __init__(self, photos: Pixels, cipher: Cipher, budget: Budget, reporter: Reporter) -> None:
+        self._cipher, self._budget, self._reporter = cipher, budget, reporter
+        self._tiling = cipher.tiling
+        self._one_order = self._tiling.scheme == "paper"
+        self.targets, self._own = np.split(photos, [min(budget.targets, len(photos) // 2)])
+        self.sent = np.concatenate([cipher.encrypt(photo[None]) for photo in photos[:500]])
+        # Attacks 4 to 6 are granted the pixel key. Only `_scored` reads the true places.
+        self._tiles, choices = cipher.unkeyed_tiles(self.targets)
+        self._true_places = choices.places
+
+    def weight_matching(self, public: Weights, model_key: ModelKey) -> Outcome:
+        encrypted = encrypt_model(public, model_key)
+        blocks, values = recover_model_key(encrypted, public, len(model_key.blocks))
+        found, key = np.concatenate([blocks, values]), self._cipher.key
+        figures = {
+            "model_key_recovered": key_recovered(found, model_key.blocks + model_key.values),
+            "image_key_recovered": key_recovered(found, key.blocks + key.values),
+        }
+        return self._under_key(figures, np.argsort(blocks), values)
+
+    def ciphertext_only(self) -> Outcome:
+        values = self._rough_values
+        share = key_recovered(values, self._cipher.key.values, any_turn=True, any_colours=True)
+        layout = np.empty(0, np.intp)
+        if self._one_order:
+            unshuffled = self.sent.take(np.argsort(values), axis=2)
+            layout = ciphertext_only.recover_block_layout(unshuffled, self._tiling.grid)
+        return self._under_key({"pixel_key_recovered": share}, layout, values)
+
+    def known_plaintext(self) -> Outcome:
+        blocks, values = recover_image_key(
+            self.targets[0], self.sent[0], self._tiling, self._rough_values
+        )
+        share = key_recovered(values, self._cipher.key.values, any_turn=self._tiling.turned)
+        return self._under_key({"pixel_key_recovered": share}, np.argsort(blocks), values)
+
+    def reassembly(self) -> Outcome:
+        def solve(tiles: Pixels) -> tuple[Indices, Indices]:
+            return jigsaw.solve(self._scores(tiles), self._tiling.grid, self._budget.solver)
+
+        return self._each_puzzle("Reassembling", solve)
+
+    def placement(self) -> Outcome:
+        steps, report = self._budget.placement_steps, self._progress("Learning places")
+        model = PlacementModel(self._own, self._tiling, steps, report)
+
+        def solve(tiles: Pixels) -> tuple[Indices, Indices]:
+            prior = np.mean([model.prior(image) for image in tiles], axis=0)
+            start = likeliest_pieces(prior)
+            return jigsaw.settle(self._scores(tiles), prior, start, self._budget.solver.moves)
+
+        return self._each_puzzle("Placing", solve)
+
+    def repeated_views(self) -> Outcome:
+        random, count = np.random.default_rng(0), min(self._budget.bursts, len(self.targets))
+        alone, together, grid = [], [], self._tiling.grid
+        for number in range(count):
+            tiles = self._tiles[number]
+            scores = self._scores(tiles[None])
+            alone.append(jigsaw.solve(scores, grid, self._budget.solver))
+            views, _ = self._cipher.unkeyed_tiles(
+                repeated_views.burst(self.targets[number], random)
+            )
+            scores += repeated_views.bridge_scores(tiles, views, self._tiling)
+            together.append(jigsaw.solve(scores, grid, self._budget.solver))
+            self._progress("Comparing views")((number + 1) / count)
+        one_view = float(np.mean(self._restored(_stacked(alone))))
+        figures = {"views": repeated_views.VIEWS, "from_one_view": one_view}
+        return self._scored(figures, _stacked(together), self._tiles)
+
+    @cached_property
+    def _rough_values(self) -> Indices:
+        return ciphertext_only.recover_pixel_key(self.sent)
+
+    @cached_property
+    def _neighbours(self) -> NeighbourModel:
+        # With no gaps and many images in one order, there is little to learn.
+        steps = self._budget.neighbour_steps // (6 if self._one_order else 1)
+        return train_neighbours(self._own, self._tiling, steps, self._progress("Learning edges"))
+
+    def _scores(self, tiles: Pixels) -> jigsaw.Scores:
+        """From all (images, tiles, ...) that share one order."""
+        total = sum(self._neighbours.scores(image) for image in tiles)
+        return np.asarray(total / len(tiles), np.float32)
+
+    def _each_puzzle(
+        self, task: str, solve: Callable[[Pixels], tuple[Indices, Indices]]
+    ) -> Outcome:
+        self._neighbours  # noqa: B018 - trained here, before the threads ask for it
+        if self._one_order:
+            return self._scored({}, _stacked([solve(self._tiles)] * len(self._tiles)), self._tiles)
+        layouts, threads = [], torch.get_num_threads()
+        torch.set_num_threads(1)  # the puzzles already fill the cores
+        try:
+            for layout in in_parallel(solve, self._tiles[:, None]):
+                layouts.append(layout)
+                self._progress(task)(len(layouts) / len(self._tiles))
+        finally:
+            torch.set_num_threads(threads)
+        return self._scored({}, _stacked(layouts), self._tiles)
+
+    def _under_key(self, figures: dict[str, float], layout: Indices, values: Indices) -> Outcome:
+        """A guessed key rebuilds photos only where the key holds their order."""
+        if not self._one_order:
+            return Outcome(figures)
+        count = len(self.targets)
+        tiles = self.sent[:count].take(np.argsort(values), axis=2).reshape(self._tiles.shape)
+        return self._scored(figures, _stacked([(layout, np.zeros_like(layout))] * count), tiles)
+
+    def _restored(self, layouts: Layouts) -> NDArray[np.float64]:
+        true_places = self._true_places[: len(layouts.tiles)]
+        return neighbours_restored(layouts, true_places, self._tiling.grid)
+
+    def _scored(self, figures: dict[str, float], layouts: Layouts, tiles: Pixels) -> Outcome:
+        restored = self._restored(layouts)
+        laid = turn(tiles[np.arange(len(restored))[:, None], layouts.tiles], layouts.turns)
+        figures = figures | {"neighbours_restored": float(restored.mean())}
+        return Outcome(figures, restored, self._tiling.paste(laid))
+
+    def _progress(self, task: str) -> Callable[[float], None]:
+        return lambda fraction: self._reporter.progress(task, fraction)
+
+
+def _stacked(layouts: list[tuple[Indices, Indices]]) -> Layouts:
+    return Layouts(*map(np.stack, zip(*layouts, strict=True)))

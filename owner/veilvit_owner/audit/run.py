@@ -1,0 +1,137 @@
+"""The audit from end to end: a sample, fresh keys, six attacks and a verdict."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from veilvit_owner.audit.attacks import FULL, QUICK, Attacks, Budget, Outcome
+from veilvit_owner.audit.scoring import chance
+from veilvit_owner.checkpoints import find_checkpoint, network_spec, plain_weights
+from veilvit_owner.datasets import Labelled, find_dataset
+from veilvit_owner.keys import make_keys
+from veilvit_owner.options import Options
+from veilvit_owner.reporter import Reporter
+from veilvit_owner.sampling import draw_sample
+from veilvit_shared.errors import InputError
+from veilvit_shared.photos import find_photos
+from veilvit_shared.tiling import Pixels, Tiling
+
+RECOGNISABLE = 0.5  # of neighbours restored; above it, outlines come back
+FRAGMENTS = 0.2
+_LEAST_PHOTOS = 4
+_ENOUGH_TO_LEARN_FROM = 100
+# The other two need more than the upload: a plain photo, or near-duplicates that `train` drops.
+_FROM_THE_UPLOAD_ALONE = ("weight_matching", "ciphertext_only", "reassembly", "placement")
+
+
+@dataclass(frozen=True)
+class Audit:
+    tiling: Tiling
+    outcomes: dict[str, Outcome]
+    paths: list[Path]  # of the photos that were attacked
+    originals: Pixels
+    sent: Pixels
+    teaching_photos: int
+
+    @property
+    def best_attack(self) -> str:
+        def strength(name: str) -> float:
+            return self.outcomes[name].figures.get("neighbours_restored", -1)
+
+        return max(_FROM_THE_UPLOAD_ALONE, key=strength)
+
+    @property
+    def neighbours_restored(self) -> float:
+        return float(self.outcomes[self.best_attack].restored.mean())
+
+    @property
+    def share_above_half(self) -> float:
+        return float(np.mean(self.outcomes[self.best_attack].restored > RECOGNISABLE))
+
+    @property
+    def verdict(self) -> str:
+        restored, share = self.neighbours_restored, self.share_above_half
+        if restored > RECOGNISABLE:
+            verdict = "Exposed: a server can rebuild these photos."
+        elif restored > FRAGMENTS or share >= 0.01:
+            verdict = "Partly exposed: a server can rebuild parts of these photos."
+        else:
+            verdict = "Fragments: these attacks got loose pieces, and few outlines."
+        verdict += (
+            f" The best attack put back {restored:.0%} of neighbouring tiles (chance is "
+            f"{chance(self.tiling.grid):.0%}), and more than half in {share:.1%} of photos."
+        )
+        if restored <= RECOGNISABLE:
+            verdict += " Colours, textures, small details and the kind of thing stay visible."
+            if self.teaching_photos < _ENOUGH_TO_LEARN_FROM:
+                verdict += (
+                    f" It had only {self.teaching_photos} photos to learn from, "
+                    "so expect a real server to get more."
+                )
+        return verdict
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "neighbours_restored": self.neighbours_restored,
+            "share_above_half": self.share_above_half,
+            "chance": chance(self.tiling.grid),
+            "best_attack": self.best_attack,
+            "verdict": self.verdict,
+            "scheme": self.tiling.scheme,
+            "tiling": self.tiling.model_dump(),
+            "images": len(self.paths),
+            "teaching_images": self.teaching_photos,
+            "attacks": {name: outcome.figures for name, outcome in self.outcomes.items()},
+        }
+
+
+def audit(
+    photos: str | Path,
+    options: Options | None = None,
+    *,
+    full: bool = False,
+    budget: Budget | None = None,
+    reporter: Reporter | None = None,
+) -> Audit:
+    """Attack a sample of a folder's photos, under throw-away keys. Nothing is sent anywhere."""
+    options, reporter = options or Options(), reporter or Reporter()
+    budget = budget or (FULL if full else QUICK)
+    listed, checkpoint = _list(Path(photos)), find_checkpoint(options.backbone)
+    sample = draw_sample(listed, budget.photos, options.tiling().image_size, reporter)
+    if len(sample.paths) < _LEAST_PHOTOS:
+        raise InputError(
+            f"{photos} has {len(sample.paths)} readable photos, too few to audit.",
+            f"Give at least {_LEAST_PHOTOS}, and better a few hundred.",
+        )
+    tiling = options.tiling()
+    public = plain_weights(checkpoint, network_spec(options.backbone, tiling, classes=2))
+    model_key, cipher = make_keys(tiling, options.fixed_blocks, options.fixed_pixels)
+    attacks = Attacks(sample.pixels, cipher, budget, reporter)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        outcomes = {
+            "weight_matching": attacks.weight_matching(public, model_key),
+            "ciphertext_only": attacks.ciphertext_only(),
+            "known_plaintext": attacks.known_plaintext(),
+            "reassembly": attacks.reassembly(),
+            "placement": attacks.placement(),
+            "repeated_views": attacks.repeated_views(),
+        }
+    count = len(attacks.targets)
+    sent = tiling.paste(attacks.sent[:count])
+    teaching = len(sample.paths) - count
+    return Audit(tiling, outcomes, sample.paths[:count], attacks.targets, sent, teaching)
+
+
+def _list(root: Path) -> list[Labelled]:
+    """What `train` would upload. Labels only balance the sample, so loose photos will do too."""
+    try:
+        train, validation = find_dataset(root).for_training()
+    except InputError:
+        if not root.is_dir():
+            raise
+        return [Labelled(path, "") for path in find_photos(root)]
+    return train + validation
