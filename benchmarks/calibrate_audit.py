@@ -15,6 +15,7 @@ from veilvit_owner.keys import make_keys
 from veilvit_owner.sampling import draw_sample
 from veilvit_shared.tiling import Pixels, Tiling
 
+PAPER = Tiling.default("paper", 224, 16)
 TABLE_1 = [(0, 0), (0, 768), (49, 192), (98, 384), (196, 0), (196, 768)]
 # Well under the audit's own effort, so these figures are a floor on its strength.
 BUDGET = QUICK._replace(neighbour_steps=700)
@@ -22,7 +23,7 @@ BUDGET = QUICK._replace(neighbour_steps=700)
 
 def read(folder: str) -> Pixels:
     photos, _ = find_dataset(Path(folder)).for_training()
-    return draw_sample(photos, BUDGET.photos, 224, Reporter()).pixels
+    return draw_sample(photos, BUDGET.photos, PAPER, Reporter()).pixels
 
 
 def check(title: str, restored: float, least: float) -> bool:
@@ -34,7 +35,7 @@ def main() -> None:
     photos = dict(zip(("flowers", "CIFAR-10"), map(read, sys.argv[1:]), strict=True))
     passed = []
     for fixed in TABLE_1:
-        cipher = make_keys(Tiling.default("paper", 224, 16), *fixed)[1]
+        cipher = make_keys(PAPER, *fixed)[1]
         outcome = Attacks(photos["flowers"][:500], cipher, BUDGET, Reporter()).ciphertext_only()
         passed.append(check(f"paper {fixed}, flowers", float(np.mean(outcome.restored)), 0.95))
     for name, cell, turned, least in [

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import numpy as np
 
 from parties import EXIF_TEXT
-from veilvit_shared.photos import read_photo
+from veilvit_shared.photos import read_for
 
 
 def spellings(text):
@@ -23,7 +23,7 @@ def secrets_of(keys, photo_paths):
         for start in (np.array(order[:12]), np.argsort(order)[:12]):
             key_needles |= {gap.join(map(str, start)).encode() for gap in (",", ", ")}
             key_needles |= {start.astype(kind).tobytes() for kind in ("<i2", "<i4", "<i8")}
-    images = np.stack([read_photo(path, 224) for path in photo_paths])
+    images = np.stack([read_for(cipher.tiling, path) for path in photo_paths])
     tiles = [*cipher.tiling.cut(images)[:, 7], *cipher.unkeyed_tiles(images)[0][:, 7]]
     rows = {tile.ravel()[:32].tobytes() for tile in tiles}
     rows |= {tile[:, 0].T.tobytes() for tile in tiles}  # channels last, as in a decoded photo

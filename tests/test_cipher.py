@@ -4,15 +4,20 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from skimage import data
 
 from veilvit_owner import Options
 from veilvit_owner.keys import make_keys
+from veilvit_shared.backbones import ARCHITECTURES
 from veilvit_shared.cipher import Cipher, turn
 from veilvit_shared.errors import InputError
 from veilvit_shared.image_key import ImageKey
+from veilvit_shared.photos import read_for
 from veilvit_shared.tiling import Tiling
+from veilvit_shared.veil import tint_deviations
 
 PAPER, MOSAIC = Options(scheme="paper").tiling(), Options().tiling()
+SLOPE = (np.indices((250, 250, 3)).T @ [0.3, 0.2, 20] + 50).T.astype(np.uint8)
 
 
 def noise(count, size=224, seed=0):
@@ -80,7 +85,7 @@ def test_mosaic_sends_each_tile_once_and_nothing_from_the_gaps():
 
 def test_mosaics_choices_rest_on_every_pixel_and_the_secret_alone():
     _, cipher = make_keys(MOSAIC)
-    images = noise(3)
+    images = noise(3, MOSAIC.image_size)
     assert np.array_equal(cipher.encrypt(images)[1], cipher.encrypt(images[1:2])[0])
 
     def order(cipher, images):
@@ -100,16 +105,48 @@ def test_mosaics_choices_rest_on_every_pixel_and_the_secret_alone():
 def test_mosaic_is_the_same_in_every_version():
     """A photo sent again after an upgrade must not give the server a second view."""
     key = ImageKey(blocks=(), values=tuple(range(767, -1, -1)), secret="ab" * 32)
-    tiling = Tiling(scheme="mosaic", image_size=224, tile=16, cell=22, turned=True)
-    image = np.frombuffer(hashlib.shake_256(b"photo").digest(224 * 224 * 3), np.uint8)
-    sent = Cipher(tiling=tiling, key=key).encrypt(image.reshape(1, 224, 224, 3))
+    tiling = Tiling(
+        scheme="mosaic", image_size=250, tile=16, cell=25, turned=True, tint=(0.3, 1), grain=4
+    )
+    sent = Cipher(tiling=tiling, key=key).encrypt(np.stack([SLOPE, data.astronaut()[:250, :250]]))
     assert hashlib.sha256(sent.tobytes()).hexdigest()[:16] == "57de15fe016bc780"
+
+
+def test_a_smooth_photo_is_tinted_and_a_busy_one_is_not():
+    busy = np.kron(noise(1, 10)[0] // 2, np.ones((25, 25, 1), np.uint8)) + noise(1, 250)[0] // 2
+    images = np.stack([SLOPE, busy])
+    plain = MOSAIC.cut(images)
+    smooth_tint, busy_tint = tint_deviations(plain, MOSAIC)
+    assert smooth_tint[0] > 20
+    assert not busy_tint.any()
+    tiles, choices = make_keys(MOSAIC)[1].unkeyed_tiles(images)
+    change = tiles.astype(int) - turn(plain[[[0], [1]], choices.places], choices.turns)
+    tints = change.mean(axis=(2, 3, 4))
+    assert tints[0].std() == pytest.approx(smooth_tint[0] / 3**0.5, rel=0.35)
+    assert change[1].std() == pytest.approx(MOSAIC.grain, rel=0.05)
+
+
+@given(st.sampled_from(sorted(ARCHITECTURES)), st.integers(1, 5000))
+def test_every_default_tiling_fits_its_backbone_and_keeps_a_gap(architecture, side):
+    options = Options(backbone=architecture)
+    tiling = options.tiling(side)
+    assert tiling.tiles <= Options(backbone=architecture, scheme="paper").tiling().tiles
+    assert tiling.cell >= options.tiling().cell >= 1.5 * tiling.tile
+    assert make_keys(tiling)[1].encrypt(noise(1, tiling.image_size)).shape[1] == tiling.tiles
+
+
+def test_enlarged_photos_get_a_wider_gap_and_whole_pixels_in_each_cell():
+    tiling = Options().tiling(32)
+    assert tiling.cell > MOSAIC.cell
+    stripes = np.tile(np.array([30, 220, 90], np.uint8), (32, 11))[:, :32]
+    tiles = tiling.cut(read_for(tiling, stripes)[None])[0].astype(int)
+    assert abs(tiles - tiles[0]).max() <= 1  # so no ripple tells them apart
 
 
 def test_what_cannot_be_done_is_refused():
     _, cipher = make_keys(MOSAIC)
     with pytest.raises(InputError, match="stored nowhere"):
-        cipher.decrypt(cipher.encrypt(noise(1)))
+        cipher.decrypt(cipher.encrypt(noise(1, MOSAIC.image_size)))
     with pytest.raises(InputError, match="must be uint8"):
         cipher.encrypt(noise(1) / 255)
     with pytest.raises(ValueError, match="does not fit"):

@@ -52,7 +52,9 @@ def test_a_name_that_is_not_unicode_survives_the_plan():
 @given(st.lists(st.integers(3, 60), min_size=2, max_size=5))
 def test_validation_takes_from_every_class_and_never_a_copy(sizes):
     photos = [
-        Surveyed(path=Path(), label=str(label), sha256=f"{label}-{max(number, 1)}")
+        Surveyed(
+            path=Path(), label=str(label), sha256=f"{label}-{max(number, 1)}", fingerprint=None
+        )
         for label, size in enumerate(sizes)
         for number in range(size)
     ]

@@ -18,7 +18,7 @@ from veilvit_client import Invitation
 from veilvit_owner import Options, Owner
 from veilvit_owner.home import Home
 from veilvit_shared.cipher import Cipher
-from veilvit_shared.photos import read_photo
+from veilvit_shared.photos import read_for
 
 FLAGS = {
     "mosaic": [],
@@ -74,8 +74,8 @@ def test_the_decrypted_model_gives_the_served_answers_in_plain_timm(run):
         arguments, classes = (json.loads(file.metadata()[key]) for key in ("timm", "classes"))
     vit = timm.create_model(**arguments).eval()
     vit.load_state_dict(load_file(path))
-    images = np.stack([read_photo(run.client.folder / a["file"], 224) for a in run.answers])
     cipher = run.keys.cipher
+    images = np.stack([read_for(cipher.tiling, run.client.folder / a["file"]) for a in run.answers])
     if cipher.tiling.scheme == "mosaic":
         images = cipher.tiling.paste(cipher.unkeyed_tiles(images)[0])
     mean, deviation = (torch.tensor(vit.pretrained_cfg[key]) for key in ("mean", "std"))

@@ -1,16 +1,21 @@
 """A model's life through the Python API: interrupted, picked up, cancelled and deleted."""
 
+import re
 import shutil
 import signal
 
+import numpy as np
 import pytest
+from PIL import Image
 from safetensors.torch import load_file
+from skimage import data
 
 import veilvit_client
 import veilvit_owner
 from parties import TINY, Party, wait_for, write_photos
 from veilvit_client import Client
 from veilvit_owner import Options, Owner, Reporter, preparation
+from veilvit_owner.estimate import PAPER_WARNING
 from veilvit_owner.remote import Remote
 from veilvit_shared.errors import (
     ConflictError,
@@ -23,12 +28,10 @@ from veilvit_shared.errors import (
 OPTIONS = Options(backbone=TINY)
 
 
-class Warnings(Reporter):
+class Notes(Reporter):
     def __init__(self):
         self.texts = []
-
-    def warn(self, text):
-        self.texts.append(text)
+        self.note = self.warn = self.texts.append
 
 
 def test_the_public_names():
@@ -136,7 +139,7 @@ def test_delete_clears_the_server_and_a_stale_key_is_refused(owner, server, phot
 
 
 def test_unreadable_photos_are_named_and_left_out(server, tmp_path):
-    folder, reporter = write_photos(tmp_path / "photos", 3), Warnings()
+    folder, reporter = write_photos(tmp_path / "photos", 3), Notes()
     whole = next(folder.rglob("*.jpg")).read_bytes()
     (folder / "azure-7" / "cut.jpg").write_bytes(whole[: len(whole) // 2])
     (folder / "azure-7" / "._fork.jpg").write_bytes(b"resource fork")
@@ -145,6 +148,45 @@ def test_unreadable_photos_are_named_and_left_out(server, tmp_path):
     [warning] = [text for text in reporter.texts if "Left out" in text]
     assert "cut.jpg" in warning
     assert "truncated" in warning
+
+
+def test_near_duplicates_are_left_out_of_mosaic_alone(server, tmp_path):
+    folder, reporter = write_photos(tmp_path / "photos", 3), Notes()
+    photo = Image.open(next(folder.glob("azure-7/*")))
+    photo.crop((9, 0, 256, 240)).save(folder / "azure-7" / "second-shot.jpg")
+    choices = {
+        "thinned": OPTIONS,
+        "kept": Options(backbone=TINY, keep_near_duplicates=True),
+        "whole": Options(backbone=TINY, scheme="paper"),
+    }
+    with Owner(server.url, server.token, tmp_path / "home", reporter=reporter) as owner:
+        sent = [owner.upload(folder, name=name, options=each) for name, each in choices.items()]
+    assert [sum(model.images.values()) for model in sent] == [9, 10, 10]
+    assert sum("second-shot.jpg: a near-duplicate of" in text for text in reporter.texts) == 1
+    assert sum(text.startswith("Estimate: ") for text in reporter.texts) == 2
+    assert reporter.texts.count(PAPER_WARNING) == 1
+
+
+def test_the_owner_is_told_when_classes_differ_only_in_layout(server, tmp_path):
+    """Mosaic throws away where things are, so it can't tell these two classes apart."""
+    random, reporter = np.random.default_rng(0), Notes()
+    for label in ("cat above", "cat below"):
+        (tmp_path / "photos" / label).mkdir(parents=True)
+        for number in range(20):
+            corners = random.integers(0, 50, (2, 2))
+            sources = (data.chelsea()[100:, 60:], data.coffee()[100:, 150:])
+            halves = [
+                p[y : y + 125, x : x + 250] for p, (y, x) in zip(sources, corners, strict=True)
+            ]
+            pixels = np.vstack(halves[:: 1 if label == "cat above" else -1])
+            Image.fromarray(pixels).save(tmp_path / "photos" / label / f"{number}.png")
+    options = Options(backbone=TINY, keep_near_duplicates=True)
+    with Owner(server.url, server.token, tmp_path / "home", reporter=reporter) as owner:
+        model = owner.upload(tmp_path / "photos", name="layout", options=options)
+    [estimate] = [text for text in reporter.texts if text.startswith("Estimate: ")]
+    assert int(re.search(r"about (\d+) points", estimate)[1]) >= 15
+    assert PAPER_WARNING in estimate
+    assert model.network.positions == "shared"  # it never changes scheme by itself
 
 
 def test_evaluate_matches_classes_by_name(owner, invitation, photos, tmp_path):

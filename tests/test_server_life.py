@@ -17,7 +17,7 @@ def test_the_migrations_build_the_tables(tmp_path):
 
 
 def test_a_killed_server_finishes_its_job_and_keeps_its_token(photos, tmp_path):
-    server = Server(tmp_path / "server").start()
+    server = Server(tmp_path / "server", lease_seconds=5).start()
     try:
         assert server.url.startswith("http://127.0.0.1:")
         with Owner(server.url, server.token, tmp_path / "home") as owner:

@@ -41,6 +41,15 @@ def test_the_best_epoch_is_kept_not_the_last(network):
     assert (fractions[-1], progress.seconds_left) == (1, 0)
 
 
+def test_with_averaging_the_kept_weights_are_the_ones_that_were_scored(network):
+    examples = dark_and_light(8)
+    recipe = Recipe(epochs=1, batch_size=2, averaging=1)
+    best, progress = fine_tune(network, examples, examples, recipe, FP32)
+    assert not torch.equal(best["head.weight"], network.head.weight.cpu())
+    kept = score(TileNetwork(SPEC, best).to(FP32.device), examples, FP32)[0]
+    assert kept == pytest.approx(progress.best.validation_loss)
+
+
 def test_a_shared_position_row_makes_order_meaningless(network):
     torch.nn.init.normal_(network.head.weight)
     network.to(FP32.device)

@@ -13,7 +13,7 @@ from veilvit_shared import inference
 from veilvit_shared.connection import Connection
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.invitation import Invitation
-from veilvit_shared.photos import Photo, in_parallel, read_photo
+from veilvit_shared.photos import Photo, in_parallel, read_for
 from veilvit_shared.tiling import Pixels
 
 _BATCH_IMAGES = 16
@@ -53,7 +53,7 @@ class Client:
     def encrypt(self, photo: Photo) -> Pixels:
         """Exactly what would be sent for a photo: (tiles, values)."""
         cipher = self.invitation.cipher
-        return cipher.encrypt(read_photo(photo, cipher.tiling.image_size)[None])[0]
+        return cipher.encrypt(read_for(cipher.tiling, photo)[None])[0]
 
     def predict(self, photo: Photo, *, top: int = 3) -> Prediction:
         return self._name(self.logits(self.encrypt(photo)[None])[0], top)

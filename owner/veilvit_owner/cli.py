@@ -33,6 +33,7 @@ def train(
     scheme: flags.Scheme = None,
     fixed_blocks: flags.FixedBlocks = None,
     fixed_pixels: flags.FixedPixels = None,
+    keep_near_duplicates: flags.KeepNearDuplicates = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once it is queued.")] = False,
     server: flags.Server = None,
     token: flags.Token = None,
@@ -45,7 +46,11 @@ def train(
     Example: veilvit-owner train photos/ --name flowers
     """
     options = flags.options(
-        scheme=scheme, backbone=backbone, fixed_blocks=fixed_blocks, fixed_pixels=fixed_pixels
+        scheme=scheme,
+        backbone=backbone,
+        fixed_blocks=fixed_blocks,
+        fixed_pixels=fixed_pixels,
+        keep_near_duplicates=keep_near_duplicates,
     )
     with _owner(server, token, home, allow_http, resumable=name) as owner:
         model = owner.train(photos, name=name, options=options, epochs=epochs, detach=detach)
@@ -64,6 +69,7 @@ def upload(
     scheme: flags.Scheme = None,
     fixed_blocks: flags.FixedBlocks = None,
     fixed_pixels: flags.FixedPixels = None,
+    keep_near_duplicates: flags.KeepNearDuplicates = None,
     server: flags.Server = None,
     token: flags.Token = None,
     home: flags.Home = None,
@@ -72,7 +78,11 @@ def upload(
 ) -> None:
     """The first half of train: make keys, encrypt and upload."""
     options = flags.options(
-        scheme=scheme, backbone=backbone, fixed_blocks=fixed_blocks, fixed_pixels=fixed_pixels
+        scheme=scheme,
+        backbone=backbone,
+        fixed_blocks=fixed_blocks,
+        fixed_pixels=fixed_pixels,
+        keep_near_duplicates=keep_near_duplicates,
     )
     with _owner(server, token, home, allow_http, resumable=name) as owner:
         model = owner.upload(photos, name=name, options=options, epochs=epochs)

@@ -1,13 +1,16 @@
 """Finding labelled photos in a folder of class folders, flat or divided into splits."""
 
+import hashlib
 import os
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from veilvit_shared.errors import InputError
-from veilvit_shared.photos import find_photos, is_clutter, is_photo
+from veilvit_shared.messages import MAX_CLASSES
+from veilvit_shared.photos import find_photos, in_parallel, is_clutter, is_photo
 
 _SPLIT_NAMES = {
     "train": "train",
@@ -65,6 +68,37 @@ def find_dataset(root: Path) -> Dataset:
     if not splits:
         raise InputError(f"There are no photos in class folders in {root}.", LAYOUT_HINT)
     return Dataset(root, splits, passed_over)
+
+
+def file_digest(path: Path) -> str:
+    """Empty for a file that can't be opened."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return ""
+
+
+def contents_digest(dataset: Dataset) -> str:
+    """Changes if a photo is added, removed, edited or renamed, but not if the folder moves."""
+    photos = [photo for split in dataset.for_training() for photo in split]
+    digests = in_parallel(file_digest, (photo.path for photo in photos))
+    listing = [
+        (str(p.path.relative_to(dataset.root)), d) for p, d in zip(photos, digests, strict=True)
+    ]
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()
+
+
+def classes_of(photos: Iterable[Labelled], root: Path) -> list[str]:
+    classes = sorted({photo.label for photo in photos})
+    if len(classes) == 1:
+        raise InputError(
+            f"{root} has photos of only one class ({classes[0]}), and training needs two or more.",
+            LAYOUT_HINT,
+        )
+    if len(classes) > MAX_CLASSES:
+        raise InputError(f"{root} has {len(classes):,} classes.", f"Keep at most {MAX_CLASSES:,}.")
+    return classes
 
 
 def _folders(parent: Path) -> list[Path]:

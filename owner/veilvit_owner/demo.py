@@ -12,14 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veilvit_client import Client
-from veilvit_owner.datasets import Labelled, find_dataset
+from veilvit_owner.datasets import Labelled, classes_of, find_dataset
 from veilvit_owner.evaluation import Evaluation, evaluate
 from veilvit_owner.options import Options
 from veilvit_owner.owner import Owner
 from veilvit_owner.pictures import sheet
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.samples import write_samples
-from veilvit_owner.survey import classes_of
 from veilvit_shared.backbones import DEFAULT_BACKBONE
 from veilvit_shared.errors import InputError, PhotoError, UnreachableError
 from veilvit_shared.photos import read_photo

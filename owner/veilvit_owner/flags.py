@@ -40,6 +40,10 @@ Epochs = Annotated[
 ]
 FixedBlocks = Annotated[int | None, typer.Option(help="N_bs, in paper only.", show_default="0")]
 FixedPixels = Annotated[int | None, typer.Option(help="N_ps.", show_default="0")]
+KeepNearDuplicates = Annotated[
+    bool | None,
+    typer.Option("--keep-near-duplicates", help="Send them in mosaic, though they leak together."),
+]
 
 
 def options(**given: Any) -> Options | None:

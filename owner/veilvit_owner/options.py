@@ -1,5 +1,6 @@
 """The choices that are fixed when a model's keys are made."""
 
+import math
 from dataclasses import dataclass
 
 from veilvit_owner.records import Keys
@@ -14,6 +15,7 @@ class Options:
     backbone: str = DEFAULT_BACKBONE
     fixed_blocks: int = 0
     fixed_pixels: int = 0
+    keep_near_duplicates: bool = False
 
     def __post_init__(self) -> None:
         if self.scheme not in SCHEMES:
@@ -27,8 +29,9 @@ class Options:
         _check_fixed("--fixed-blocks", self.fixed_blocks, tiling.tiles)
         _check_fixed("--fixed-pixels", self.fixed_pixels, tiling.values)
 
-    def tiling(self) -> Tiling:
-        return Tiling.default(self.scheme, *ARCHITECTURES[architecture_of(self.backbone)])
+    def tiling(self, photo_side: float = math.inf) -> Tiling:
+        geometry = ARCHITECTURES[architecture_of(self.backbone)]
+        return Tiling.default(self.scheme, *geometry, photo_side)
 
     def describe(self, keys: Keys) -> bool:
         """Whether `keys` were made with these options."""

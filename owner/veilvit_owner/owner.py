@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from veilvit_client import Client
-from veilvit_owner.datasets import find_dataset
+from veilvit_owner.datasets import classes_of, contents_digest, find_dataset
 from veilvit_owner.evaluation import Evaluation, evaluate
 from veilvit_owner.home import Home
 from veilvit_owner.options import Options
@@ -14,7 +14,6 @@ from veilvit_owner.records import Keys, parse_path
 from veilvit_owner.remote import Remote
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.settings import Settings
-from veilvit_owner.survey import classes_of, contents_digest
 from veilvit_owner.upload import send_missing
 from veilvit_shared.connection import Connection, checked_url
 from veilvit_shared.errors import ConflictError, InputError, KeyMismatchError, TrainingError
@@ -150,7 +149,7 @@ class Owner:
 
     def _prepare(self, photos: Path, name: str, options: Options, epochs: int | None) -> None:
         dataset = find_dataset(photos)
-        classes_of(dataset.for_training()[0], photos)
+        classes_of(dataset.for_training()[0], photos)  # the quick checks come before torch loads
         if self._remote.find(name):
             raise ConflictError(
                 f"The server already has a model {name!r}, whose keys are not on this machine.",

@@ -4,13 +4,16 @@ import secrets
 from collections import Counter
 
 from veilvit_owner.checkpoints import fetch, find_checkpoint, network_spec
-from veilvit_owner.datasets import Dataset
+from veilvit_owner.datasets import Dataset, Labelled, classes_of, contents_digest
+from veilvit_owner.estimate import PAPER_WARNING, estimate_cost
 from veilvit_owner.keys import make_keys
 from veilvit_owner.options import Options
 from veilvit_owner.records import Keys, Plan, PlannedPhoto, spell_path
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.survey import classes_of, contents_digest, divide, survey
+from veilvit_owner.sampling import typical_side
+from veilvit_owner.survey import Surveyed, divide, survey, without_near_duplicates
 from veilvit_shared.errors import InputError
+from veilvit_shared.messages import Split
 
 _SHARD_BYTES = 8 * 2**20
 
@@ -20,30 +23,18 @@ def prepare(
 ) -> tuple[Keys, Plan]:
     checkpoint = find_checkpoint(options.backbone)
     fetch(checkpoint)  # a backbone that can't be had must fail before it is tied to keys
-    tiling = options.tiling()
-    for path in dataset.passed_over:
-        reporter.warn(f"Left out {path}: it is in no class or split.")
     listed_train, listed_validation = dataset.for_training()
-    readable = survey(listed_train + listed_validation, tiling.image_size, reporter)
-    validation_paths = {photo.path for photo in listed_validation}
-    train = [photo for photo in readable if photo.path not in validation_paths]
-    validation = [photo for photo in readable if photo.path in validation_paths]
-    classes = classes_of(train, dataset.root)
-    if untaught := {photo.label for photo in listed_train + validation} - set(classes):
-        raise InputError(
-            f"Class {min(untaught)!r} has no usable training photos.",
-            "Add some, or remove its folder.",
-        )
-    splits = divide(train, validation)
-    sizes = Counter(photo.label for photo in splits["train"])
-    reporter.note(
-        f"{len(classes)} classes, {len(splits['train'])} training photos "
-        f"({min(sizes.values())} to {max(sizes.values())} a class) "
-        f"and {len(splits['validation'])} for validation."
-    )
-
-    secrets.SystemRandom().shuffle(classes)
+    classes = classes_of(listed_train + listed_validation, dataset.root)
+    splits = _choose_photos(dataset, classes, options, reporter)
+    tiling = options.tiling(typical_side(listed_train + listed_validation))
     model_key, cipher = make_keys(tiling, options.fixed_blocks, options.fixed_pixels)
+    if options.scheme == "paper":
+        reporter.warn(PAPER_WARNING)
+    else:
+        train = sorted(Labelled(photo.path, photo.label) for photo in splits["train"])
+        estimate = estimate_cost(train, options.backbone, cipher, reporter)
+        (reporter.warn if estimate.costly else reporter.note)(str(estimate))
+    secrets.SystemRandom().shuffle(classes)
     keys = Keys(
         key_id=secrets.token_hex(16),
         backbone=checkpoint.name,
@@ -55,8 +46,39 @@ def prepare(
         cipher=cipher,
         classes=classes,
     )
-    numbers = {label: number for number, label in enumerate(classes)}
-    per_shard = _SHARD_BYTES // (tiling.tiles * tiling.values)
+    return keys, _plan(dataset, splits, keys, epochs)
+
+
+def _choose_photos(
+    dataset: Dataset, classes: list[str], options: Options, reporter: Reporter
+) -> dict[Split, list[Surveyed]]:
+    for path in dataset.passed_over:
+        reporter.warn(f"Left out {path}: it is in no class or split.")
+    listed_train, listed_validation = dataset.for_training()
+    photos = survey(listed_train + listed_validation, reporter)
+    if photos and options.scheme == "mosaic" and not options.keep_near_duplicates:
+        photos = without_near_duplicates(photos, reporter)
+    validation_paths = {photo.path for photo in listed_validation}
+    train = [photo for photo in photos if photo.path not in validation_paths]
+    if untaught := set(classes) - {photo.label for photo in train}:
+        raise InputError(
+            f"Class {min(untaught)!r} is left with no training photos.",
+            "Add some, or remove its folder.",
+        )
+    splits = divide(train, [photo for photo in photos if photo.path in validation_paths])
+    sizes = Counter(photo.label for photo in splits["train"]).values()
+    reporter.note(
+        f"{len(classes)} classes, {sum(sizes)} training photos ({min(sizes)} to {max(sizes)} "
+        f"a class) and {len(splits['validation'])} for validation."
+    )
+    return splits
+
+
+def _plan(
+    dataset: Dataset, splits: dict[Split, list[Surveyed]], keys: Keys, epochs: int | None
+) -> Plan:
+    numbers = {label: number for number, label in enumerate(keys.classes)}
+    per_shard = _SHARD_BYTES // (keys.network.tiles * keys.network.values)
     shards = {}
     for split, photos in splits.items():
         planned = [
@@ -69,4 +91,4 @@ def prepare(
         ]
         shards[split] = [planned[i : i + per_shard] for i in range(0, len(planned), per_shard)]
     root = spell_path(dataset.root.resolve())
-    return keys, Plan(root=root, contents=contents_digest(dataset), epochs=epochs, shards=shards)
+    return Plan(root=root, contents=contents_digest(dataset), epochs=epochs, shards=shards)

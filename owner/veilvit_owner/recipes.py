@@ -16,7 +16,8 @@ def default_recipe(scheme: Scheme, photos: int, restricted: bool, epochs: int | 
             tile_keep=0.5,
         )
     return Recipe(
-        epochs=epochs or _epochs(photos, least=5, views=3000),
+        epochs=epochs or _epochs(photos, least=5, views=10_000),
+        averaging=0.15,
         label_smoothing=0.1,
         tile_keep=0.4,
     )

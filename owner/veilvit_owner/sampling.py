@@ -1,9 +1,12 @@
 """A fair sample of a data set, held in memory, for the work that is done locally."""
 
 import itertools
+import math
 import random
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,18 +15,30 @@ import numpy as np
 from veilvit_owner.datasets import Labelled
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.errors import PhotoError
-from veilvit_shared.photos import in_parallel, read_photo_and_side
-from veilvit_shared.tiling import Pixels
+from veilvit_shared.photos import in_parallel, read_for, read_photo_and_side
+from veilvit_shared.tiling import Pixels, Tiling
+
+_PHOTOS_MEASURED = 41
 
 
 class Sample(NamedTuple):
     pixels: Pixels  # (photos, rows, columns, 3)
     paths: list[Path]
     labels: list[str]
-    short_sides: list[int]
 
 
-def draw_sample(photos: Sequence[Labelled], most: int, size: int, reporter: Reporter) -> Sample:
+def typical_side(photos: Sequence[Labelled]) -> float:
+    """The median short side of a few photos, which sets mosaic's gap."""
+    sides = []
+    for photo in random.Random(0).sample(photos, min(len(photos), _PHOTOS_MEASURED)):
+        with suppress(PhotoError):
+            sides.append(read_photo_and_side(photo.path, 1)[1])
+    return statistics.median_low(sides or [math.inf])
+
+
+def draw_sample(
+    photos: Sequence[Labelled], most: int, tiling: Tiling, reporter: Reporter
+) -> Sample:
     """The classes take turns, so that any first part of the sample is balanced too."""
     by_class = defaultdict(list)
     for photo in random.Random(0).sample(photos, len(photos)):
@@ -31,20 +46,20 @@ def draw_sample(photos: Sequence[Labelled], most: int, size: int, reporter: Repo
     rounds = itertools.zip_longest(*by_class.values())
     chosen = list(itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), most))
 
-    def read(photo: Labelled) -> tuple[Pixels, int] | PhotoError:
+    def read(photo: Labelled) -> Pixels | PhotoError:
         try:
-            return read_photo_and_side(photo.path, size)
+            return read_for(tiling, photo.path)
         except PhotoError as error:
             return error
 
-    sample = Sample(np.empty((len(chosen), size, size, 3), np.uint8), [], [], [])
+    size = tiling.image_size
+    sample = Sample(np.empty((len(chosen), size, size, 3), np.uint8), [], [])
     for done, (photo, result) in enumerate(zip(chosen, in_parallel(read, chosen), strict=True), 1):
         if isinstance(result, PhotoError):
             reporter.warn(f"Left out {photo.path}: {result.message}")
         else:
-            sample.pixels[len(sample.paths)], side = result
+            sample.pixels[len(sample.paths)] = result
             sample.paths.append(photo.path)
             sample.labels.append(photo.label)
-            sample.short_sides.append(side)
         reporter.progress("Reading a sample", done / len(chosen))
     return sample._replace(pixels=sample.pixels[: len(sample.paths)])

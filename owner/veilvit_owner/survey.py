@@ -1,20 +1,21 @@
 """Reading every photo once before anything is sent, and choosing what goes where."""
 
-import hashlib
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from veilvit_owner.datasets import LAYOUT_HINT, Dataset, Labelled
+from veilvit_owner.datasets import Labelled, file_digest
+from veilvit_owner.near_duplicates import THUMBNAIL, Fingerprint, find_near_duplicates, fingerprint
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.errors import InputError, PhotoError
-from veilvit_shared.messages import MAX_CLASSES, Split
+from veilvit_shared.messages import Split
 from veilvit_shared.photos import in_parallel, read_photo
 
 _VALIDATION_SHARE = 0.1
 _MAX_VALIDATION_PHOTOS = 5000
+_REPEATS_NAMED = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,36 +23,18 @@ class Surveyed:
     path: Path
     label: str
     sha256: str
+    fingerprint: Fingerprint
 
 
-def file_digest(path: Path) -> str:
-    """Empty for a file that can't be opened."""
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return ""
-
-
-def contents_digest(dataset: Dataset) -> str:
-    """Changes if a photo is added, removed, edited or renamed, but not if the folder moves."""
-    photos = [photo for split in dataset.for_training() for photo in split]
-    digests = in_parallel(file_digest, (photo.path for photo in photos))
-    listing = [
-        (str(p.path.relative_to(dataset.root)), d) for p, d in zip(photos, digests, strict=True)
-    ]
-    return hashlib.sha256(ascii(listing).encode()).hexdigest()
-
-
-def survey(photos: Sequence[Labelled], size: int, reporter: Reporter) -> list[Surveyed]:
+def survey(photos: Sequence[Labelled], reporter: Reporter) -> list[Surveyed]:
     """The photos that can be read. The others are reported."""
 
     def read(photo: Labelled) -> Surveyed | PhotoError:
         try:
-            read_photo(photo.path, size)
+            thumbnail = read_photo(photo.path, THUMBNAIL)
         except PhotoError as error:
             return error
-        return Surveyed(photo.path, photo.label, file_digest(photo.path))
+        return Surveyed(photo.path, photo.label, file_digest(photo.path), fingerprint(thumbnail))
 
     readable = []
     for done, (photo, result) in enumerate(zip(photos, in_parallel(read, photos), strict=True), 1):
@@ -63,18 +46,16 @@ def survey(photos: Sequence[Labelled], size: int, reporter: Reporter) -> list[Su
     return readable
 
 
-def classes_of(photos: Iterable[Labelled | Surveyed], root: Path) -> list[str]:
-    classes = sorted({photo.label for photo in photos})
-    if not classes:
-        raise InputError(f"No photo in {root} can be read.", LAYOUT_HINT)
-    if len(classes) == 1:
-        raise InputError(
-            f"{root} has photos of only one class ({classes[0]}), and training needs two or more.",
-            LAYOUT_HINT,
+def without_near_duplicates(photos: list[Surveyed], reporter: Reporter) -> list[Surveyed]:
+    repeats = find_near_duplicates([photo.fingerprint for photo in photos])
+    for repeat, first in sorted(repeats.items())[:_REPEATS_NAMED]:
+        reporter.warn(f"Left out {photos[repeat].path}: a near-duplicate of {photos[first].path}")
+    if repeats:
+        reporter.warn(
+            f"Near-duplicates left out: {len(repeats)} of {len(photos)} photos. In mosaic they "
+            "would fill in each other's gaps; --keep-near-duplicates sends them anyway."
         )
-    if len(classes) > MAX_CLASSES:
-        raise InputError(f"{root} has {len(classes):,} classes.", f"Keep at most {MAX_CLASSES:,}.")
-    return classes
+    return [photo for number, photo in enumerate(photos) if number not in repeats]
 
 
 def divide(train: list[Surveyed], validation: list[Surveyed]) -> dict[Split, list[Surveyed]]:

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save
 
+from veilvit_owner.datasets import file_digest
 from veilvit_owner.records import Keys, Plan, PlannedPhoto, parse_path
 from veilvit_owner.remote import Remote
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.survey import file_digest
 from veilvit_shared.errors import InputError
 from veilvit_shared.messages import ModelInfo, ModelRequest
-from veilvit_shared.photos import in_parallel, read_photo
+from veilvit_shared.photos import in_parallel, read_for
 from veilvit_shared.tiling import Pixels
 
 _CHUNK_BYTES = 2**20
@@ -39,7 +39,7 @@ def send_missing(
                 f"{path} has changed or gone since the upload of {name!r} began.",
                 "Put it back, or pass the folder's new place, or start again under another name.",
             )
-        return keys.cipher.encrypt(read_photo(path, keys.cipher.tiling.image_size)[None])[0]
+        return keys.cipher.encrypt(read_for(keys.cipher.tiling, path)[None])[0]
 
     encrypted = in_parallel(encrypt, (photo for _, _, photos in missing for photo in photos))
     for done, (split, number, photos) in enumerate(missing, 1):

@@ -12,6 +12,7 @@ from veilvit_shared.errors import InputError
 from veilvit_shared.image_key import ImageKey
 from veilvit_shared.messages import Message
 from veilvit_shared.tiling import Pixels, Tiling
+from veilvit_shared.veil import veil
 
 TURNS = 8
 
@@ -59,13 +60,19 @@ class Cipher(Message):
             raise InputError(
                 f"Images must be uint8 of shape (n, {size}, {size}, 3), "
                 f"not {images.dtype} of shape {images.shape}.",
-                "`read_photo` brings a photo to that form.",
+                "`read_for` brings a photo to that form.",
             )
-        choices = self._choose(images)
-        tiles = self.tiling.cut(images)[np.arange(len(images))[:, None], choices.places]
-        if self.tiling.turned:
-            tiles = turn(tiles, choices.turns)
-        return tiles, choices
+        tiles = self.tiling.cut(images)
+        shape = tiles.shape[:2]
+        choices = Choices(np.broadcast_to(self.key.blocks or 0, shape), np.zeros(shape, np.intp))
+        if self.tiling.scheme == "mosaic":
+            order, turns, tints, grain = np.split(self._random_bytes(images), [8, 9, 12], axis=2)
+            ranks = np.ascontiguousarray(order).view("<u8")[..., 0]
+            turns = turns[..., 0] % (TURNS if self.tiling.turned else 1)
+            choices = Choices(ranks.argsort(axis=1, kind="stable"), turns.astype(np.intp))
+            tiles = veil(tiles, self.tiling, tints, grain)
+        tiles = tiles[np.arange(len(images))[:, None], choices.places]
+        return turn(tiles, choices.turns) if self.tiling.turned else tiles, choices
 
     def decrypt(self, sent: Pixels) -> Pixels:
         """The photos behind `paper` tiles."""
@@ -77,15 +84,10 @@ class Cipher(Message):
         ordered = sent.take(np.argsort(self.key.blocks), axis=1)
         return self.tiling.paste(ordered.take(np.argsort(self.key.values), axis=2))
 
-    def _choose(self, images: Pixels) -> Choices:
-        shape = (len(images), self.tiling.tiles)
-        upright = np.zeros(shape, np.intp)
-        if self.tiling.scheme == "paper":
-            return Choices(np.broadcast_to(self.key.blocks, shape), upright)
-        # Hashes, unlike a library's generator, give the same stream in every version.
+    def _random_bytes(self, images: Pixels) -> Pixels:
+        """(images, tiles, bytes), from hashes: unlike a library's generator, they never change."""
+        shape = (self.tiling.tiles, 12 + self.tiling.tile**2)
         secret = bytes.fromhex(self.key.secret)
         seeds = (hmac.digest(secret, image.tobytes(), "sha256") for image in images)
-        stream = b"".join(hashlib.shake_256(seed).digest(16 * shape[1]) for seed in seeds)
-        words = np.frombuffer(stream, "<u8").reshape(*shape, 2)
-        turns = (words[..., 1] % TURNS).astype(np.intp) if self.tiling.turned else upright
-        return Choices(words[..., 0].argsort(axis=1, kind="stable"), turns)
+        stream = b"".join(hashlib.shake_256(seed).digest(shape[0] * shape[1]) for seed in seeds)
+        return np.frombuffer(stream, np.uint8).reshape(-1, *shape)

@@ -78,6 +78,7 @@ class Recipe(Message):
     tile_keep: float = Field(default=1, gt=0, le=1)
     tile_mix: Share = 0
     jitter: Share = 0
+    averaging: Share = 0  # the share of all steps that the kept weights are a running mean of
     seed: int = Field(default=0, ge=0, lt=2**32)
 
 

@@ -17,7 +17,7 @@ import pi_heif
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from veilvit_shared.errors import PhotoError
-from veilvit_shared.tiling import Pixels
+from veilvit_shared.tiling import Pixels, Tiling
 
 MAX_PIXELS = 250_000_000
 _PHOTO_NAME = re.compile(r"\.(jpe?g|jpe|jfif|png|hei[cf]|webp|tiff?|bmp|gif|avif)$", re.IGNORECASE)
@@ -58,24 +58,34 @@ def find_photos(folder: Path) -> Iterator[Path]:
                 yield Path(parent, name)
 
 
+def read_for(tiling: Tiling, photo: Photo) -> Pixels:
+    """A photo as this tiling takes it.
+
+    In mosaic each cell gets a whole number of the photo's pixels. Otherwise resizing would leave
+    a different ripple in each tile, and the ripples would say where the tiles belong.
+    """
+    multiple = tiling.grid if tiling.scheme == "mosaic" else 1
+    return read_photo_and_side(photo, tiling.image_size, multiple)[0]
+
+
 def read_photo(photo: Photo, size: int) -> Pixels:
     """A photo's upright central square in sRGB, as (size, size, 3)."""
     return read_photo_and_side(photo, size)[0]
 
 
-def read_photo_and_side(photo: Photo, size: int) -> tuple[Pixels, int]:
-    """As `read_photo`, and the length of the original's short side."""
+def read_photo_and_side(photo: Photo, size: int, multiple: int = 1) -> tuple[Pixels, int]:
+    """Also the original's short side. The square's side is first cut to a `multiple`."""
     try:
         if isinstance(photo, np.ndarray):
             photo = _from_array(photo)
         if isinstance(photo, Image.Image):
-            return _square(photo, size), min(photo.size)
+            return _square(photo, size, multiple), min(photo.size)
         source = io.BytesIO(photo) if isinstance(photo, bytes) else photo
         with Image.open(source, formats=_FORMATS) as image:
             side = min(image.size)
             # JPEG decodes quickly at 1/2, 1/4 or 1/8; the margin keeps the resize in charge.
             image.draft(None, (math.ceil(1.5 * size),) * 2)
-            return _square(image, size), side
+            return _square(image, size, multiple), side
     except Image.DecompressionBombError:
         cause = f"It has more than {MAX_PIXELS // 10**6} megapixels."
         raise PhotoError(cause, "Save a smaller copy.") from None
@@ -113,10 +123,10 @@ def _from_array(array: Pixels) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _square(image: Image.Image, size: int) -> Pixels:
+def _square(image: Image.Image, size: int, multiple: int) -> Pixels:
     profile = image.info.get("icc_profile")
     flat = _on_white(_eight_bit(image))
-    side = min(flat.size)
+    side = min(flat.size) // multiple * multiple or min(flat.size)
     left, top = (flat.width - side) / 2, (flat.height - side) / 2
     box = (left, top, left + side, top + side)
     square = flat.resize((size, size), Image.Resampling.BICUBIC, box, reducing_gap=3)

@@ -1,6 +1,7 @@
 """How a photo is cut into tiles. It is chosen per model and travels in the invitation."""
 
-from typing import Literal, Self, get_args
+import math
+from typing import Annotated, Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from veilvit_shared.messages import Message
 
 Scheme = Literal["mosaic", "paper"]
 SCHEMES: tuple[Scheme, ...] = get_args(Scheme)
+Strength = Annotated[float, Field(ge=0, le=4)]
 Pixels = NDArray[np.uint8]
 
 
@@ -17,25 +19,45 @@ class Tiling(Message):
     """A square grid of cells, centred on the photo, with one tile in the middle of each cell."""
 
     scheme: Scheme
-    image_size: int = Field(ge=2, le=1024)
+    image_size: int = Field(ge=2, le=2048)
     tile: int = Field(ge=1)
     cell: int = Field(ge=1)
     turned: bool = False
+    tint: tuple[Strength, Strength] = (0, 0)  # for a detailed photo and a smooth one; see `veil`
+    grain: float = Field(default=0, ge=0, le=64)  # a deviation, in levels of 255
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
-        if not self.tile <= self.cell <= self.image_size:
-            raise ValueError("a tile must fit its cell, and a cell the image")
-        if self.scheme == "paper" and (self.cell != self.tile or self.turned):
-            raise ValueError("paper has no gaps or turns")
+        if not self.tile <= self.cell <= self.image_size // 2:
+            raise ValueError("a tile must fit its cell, and two cells the image")
+        altered = self.cell != self.tile or self.turned or any(self.tint) or self.grain
+        if self.scheme == "paper" and altered:
+            raise ValueError("paper has no gaps, turns, tint or grain")
         return self
 
     @classmethod
-    def default(cls, scheme: Scheme, image_size: int, patch: int) -> Self:
+    def default(
+        cls, scheme: Scheme, image_size: int, patch: int, photo_side: float = math.inf
+    ) -> Self:
+        """For a backbone's image and patch size, and photos with this typical short side."""
         if scheme == "paper":
             return cls(scheme=scheme, image_size=image_size, tile=patch, cell=patch)
-        cell = round(patch * 22 / 16)
-        return cls(scheme=scheme, image_size=image_size, tile=patch, cell=cell, turned=True)
+        usual = round(image_size / patch / 1.4)
+        # Photos are cropped to whole pixels a cell, which must not cost a tiny one much.
+        grids = (usual, usual + 1, usual - 1, usual + 2)
+        grid = next((g for g in grids if photo_side % g <= photo_side / 10), usual)
+        # The more a photo is enlarged, the smoother it is across a gap of the same width.
+        enlargement = min(max(math.log(image_size / min(photo_side, image_size), 7), 0), 1)
+        cell = round(patch * (25 + 7 * enlargement) / 16)
+        return cls(
+            scheme=scheme,
+            image_size=grid * cell,
+            tile=patch,
+            cell=cell,
+            turned=True,
+            tint=(0.3, 1),
+            grain=4,
+        )
 
     @property
     def grid(self) -> int:

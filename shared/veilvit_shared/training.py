@@ -3,13 +3,14 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from veilvit_shared.errors import TrainingError
 from veilvit_shared.hardware import Hardware
@@ -47,6 +48,9 @@ def fine_tune(
     optimiser = torch.optim.AdamW(_parameter_groups(network, recipe), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: _rate(step, steps))
     augment = _Augmenter(train, recipe, random, hardware.device)
+    decay = 1 - 1 / max(recipe.averaging * steps, 1)
+    average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(decay)) if decay else None
+    candidate = cast(TileNetwork, average.module) if average else network
     history: list[EpochResult] = []
     best: Weights = {}
     started = time.monotonic()
@@ -72,8 +76,10 @@ def fine_tune(
             optimiser.step()
             optimiser.zero_grad()
             schedule.step()
+            if average:
+                average.update_parameters(network)
             report(progress())
-        validation_loss, accuracy = score(network, validation, hardware)
+        validation_loss, accuracy = score(candidate, validation, hardware)
         result = EpochResult(
             epoch=epoch,
             train_loss=total_loss / batches,
@@ -82,7 +88,7 @@ def fine_tune(
         )
         history.append(result)
         if progress().best == result:
-            best = {name: t.to("cpu", copy=True) for name, t in network.state_dict().items()}
+            best = {name: t.to("cpu", copy=True) for name, t in candidate.state_dict().items()}
         report(progress())
     return best, progress()
 

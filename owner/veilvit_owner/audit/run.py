@@ -14,7 +14,7 @@ from veilvit_owner.datasets import Labelled, find_dataset
 from veilvit_owner.keys import make_keys
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.sampling import draw_sample
+from veilvit_owner.sampling import draw_sample, typical_side
 from veilvit_shared.errors import InputError
 from veilvit_shared.photos import find_photos
 from veilvit_shared.tiling import Pixels, Tiling
@@ -100,13 +100,13 @@ def audit(
     options, reporter = options or Options(), reporter or Reporter()
     budget = budget or (FULL if full else QUICK)
     listed, checkpoint = _list(Path(photos)), find_checkpoint(options.backbone)
-    sample = draw_sample(listed, budget.photos, options.tiling().image_size, reporter)
+    tiling = options.tiling(typical_side(listed))
+    sample = draw_sample(listed, budget.photos, tiling, reporter)
     if len(sample.paths) < _LEAST_PHOTOS:
         raise InputError(
             f"{photos} has {len(sample.paths)} readable photos, too few to audit.",
             f"Give at least {_LEAST_PHOTOS}, and better a few hundred.",
         )
-    tiling = options.tiling()
     public = plain_weights(checkpoint, network_spec(options.backbone, tiling, classes=2))
     model_key, cipher = make_keys(tiling, options.fixed_blocks, options.fixed_pixels)
     attacks = Attacks(sample.pixels, cipher, budget, reporter)

@@ -1,0 +1,104 @@
+"""Finding copies and burst shots, whose tiles would fill in each other's gaps in mosaic."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import fft, ndimage
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.spatial import KDTree
+
+from veilvit_shared.cipher import TURNS, turn
+from veilvit_shared.tiling import Pixels
+
+THUMBNAIL = 64
+_CANDIDATES = 8
+_LARGEST_SHIFT = THUMBNAIL // 5
+_LARGEST_COLOUR_CHANGE = 25
+_ALIGNING_STEPS = 7
+# Correlations of detail, before and after lining up.
+_WORTH_A_LOOK = 0.28
+_SAME_SCENE = 0.8
+# Scans and portraits line up without being copies, and lined up they fill no gaps.
+_SAME_PHOTO = 0.98
+
+Floats = NDArray[np.float32]
+
+
+class Fingerprint(NamedTuple):
+    colours: Floats  # much the same however the photo is shifted or turned
+    grey: Pixels
+
+
+def fingerprint(thumbnail: Pixels) -> Fingerprint:
+    red, green, blue = thumbnail.reshape(-1, 3).T.astype(np.float32)
+    grey = (red + green + blue) / 3
+    levels = np.sort([grey, red - green, green - blue])[:, len(grey) // 12 :: len(grey) // 6]
+    levels[0] = (levels[0] - 0.7 * grey.mean()) / 2  # exposure varies within a burst
+    return Fingerprint(levels.ravel(), grey.round().astype(np.uint8).reshape(thumbnail.shape[:2]))
+
+
+def find_near_duplicates(prints: Sequence[Fingerprint]) -> dict[int, int]:
+    """For each photo that repeats an earlier one, the first photo of its group."""
+    colours = np.array([each.colours for each in prints])
+    ranks = range(1, min(_CANDIDATES + 1, len(prints)) + 1)
+    distances, nearest = KDTree(colours).query(colours, ranks, eps=0.5, workers=-1)
+    close = distances < _LARGEST_COLOUR_CHANGE * colours.shape[1] ** 0.5 / 2
+    groups = DisjointSet(range(len(prints)))
+    pairs = {
+        (min(a, b), max(a, b)) for a, row in enumerate(nearest) for b in row[close[a]].tolist()
+    }
+    for a, b in sorted(pairs):
+        if not groups.connected(a, b) and _same_scene(prints[a].grey, prints[b].grey):
+            groups.merge(a, b)
+    return {other: min(group) for group in groups.subsets() for other in sorted(group)[1:]}
+
+
+def _same_scene(first: Pixels, second: Pixels) -> bool:
+    """Line the two up, under any turn, and compare their detail where they overlap."""
+    if np.array_equal(first, second):
+        return True
+    a, b = _detail(first), _detail(second)
+    poses = turn(np.broadcast_to(b, (TURNS, *b.shape)).copy(), np.arange(TURNS))
+    sums = fft.irfft2(fft.rfft2(a) * fft.rfft2(poses).conj())
+    shifts = np.arange(-_LARGEST_SHIFT, _LARGEST_SHIFT + 1)
+    allowed = sums[:, shifts][:, :, shifts]
+    pose, down, across = np.unravel_index(allowed.argmax(), allowed.shape)
+    if allowed.max() <= _WORTH_A_LOOK * np.linalg.norm(a) * np.linalg.norm(b):
+        return False
+    moved, distance = _align(poses[pose], a, (shifts[down], shifts[across]))
+    overlap = ~np.isnan(moved)
+    a, moved = a.ravel()[overlap], moved[overlap]
+    needed = _SAME_PHOTO if distance < 0.25 else _SAME_SCENE
+    return bool(
+        overlap.mean() > 0.5 and a @ moved > needed * np.linalg.norm(a) * np.linalg.norm(moved)
+    )
+
+
+def _align(moving: Floats, still: Floats, shift: tuple[int, int]) -> tuple[Floats, float]:
+    """Refine a shift into the slight tilt and zoom of a hand-held shot, by Lucas and Kanade.
+
+    Returns the moved pixels, NaN where there are none, and how far they moved on average.
+    """
+    grid = np.indices(still.shape).reshape(2, -1)
+    basis = np.vstack([grid - THUMBNAIL / 2, np.ones(grid.shape[1])])
+    slopes = np.reshape(np.gradient(still), (2, 1, -1))
+    effects = (slopes * basis).reshape(6, -1).T  # of each of an affine map's six numbers
+    sources = grid - np.array(shift, float)[:, None]
+    for _ in range(_ALIGNING_STEPS):
+        moved = ndimage.map_coordinates(moving, sources, order=1, cval=np.nan)
+        seen = ~np.isnan(moved)
+        known = effects[seen]
+        step = np.linalg.solve(
+            known.T @ known + 1e-6 * np.eye(6), known.T @ (still.ravel() - moved)[seen]
+        )
+        sources += step.reshape(2, 3) @ basis
+    return moved, float(np.hypot(*(sources - grid)).mean())
+
+
+def _detail(grey: Pixels) -> Floats:
+    """Edges at a scale that survives re-saving, evened out so that no one outline decides."""
+    fine = ndimage.gaussian_filter(grey.astype(np.float32), 1)
+    detail = fine - ndimage.uniform_filter(fine, 5)
+    return detail / (ndimage.uniform_filter(abs(detail), 9) + 1)
