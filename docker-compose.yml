@@ -40,7 +40,8 @@ services:
       - |
         VEILVIT_TOKEN=$$(cat /data/owner-token)
         export VEILVIT_TOKEN
-        [ -d /keys/samples ] || veilvit-owner samples /keys/samples
+        rm -rf /keys/samples
+        veilvit-owner samples /keys/samples
         rm -rf /handover/queries /handover/*.invite
         cp -r /keys/samples/test /handover/queries
         for scheme in mosaic paper; do

@@ -14,7 +14,7 @@ from skimage import data
 from aligned import form
 from parties import TINY, Party, needs_data
 from veilvit_owner import Options, Reporter
-from veilvit_owner.audit import jigsaw
+from veilvit_owner.audit import jigsaw, repeated_views
 from veilvit_owner.audit.attacks import Attacks, Budget
 from veilvit_owner.audit.page import save_audit
 from veilvit_owner.audit.run import audit
@@ -24,6 +24,7 @@ from veilvit_owner.checkpoints import find_checkpoint, network_spec, plain_weigh
 from veilvit_owner.datasets import find_dataset
 from veilvit_owner.keys import make_keys
 from veilvit_owner.sampling import draw_sample
+from veilvit_shared.cipher import turn
 from veilvit_shared.photos import read_photo
 from veilvit_shared.tiling import Tiling
 
@@ -144,7 +145,16 @@ def test_aligned_images_are_placed():
 
 def test_a_burst_gives_away_more_than_one_view():
     figures = attacks(crops(MOSAIC.image_size), MOSAIC, neighbour_steps=60).repeated_views().figures
-    assert figures["neighbours_restored"] > 2 * figures["from_one_view"]
+    assert figures["from_a_burst"] > 2 * figures["from_one_view"]
+
+
+def test_copies_average_the_veil_away():
+    cipher, [photo] = make_keys(MOSAIC)[1], crops(MOSAIC.image_size)[:1]
+    copies = repeated_views.other_shots(photo, 0, np.random.default_rng(0))
+    (tiles, *others), (places, turns) = cipher.unkeyed_tiles(np.stack([photo, *copies]))
+    truth = turn(MOSAIC.cut(photo[None])[0, places[0]], turns[0]).astype(int)
+    averaged = repeated_views.average(tiles, others)
+    assert abs(averaged - truth).mean() < 0.7 * abs(tiles - truth).mean()
 
 
 @pytest.fixture
@@ -157,11 +167,11 @@ def folder(tmp_path):
 
 def test_the_page_shows_the_worst_first_and_keeps_names_as_text(folder, tmp_path):
     budget = SMALL._replace(neighbour_steps=20, placement_steps=20, bursts=1)
-    result = audit(folder, Options(backbone=TINY), budget=budget)
+    result = audit(folder, Options(backbone=TINY, keep_near_duplicates=True), budget=budget)
     page = save_audit(result, tmp_path / "out").read_text()
     assert "<script>" not in page
     assert page.count('src="data:image/png') == 3 * 6
-    worst = result.paths[result.outcomes[result.best_attack].restored.argmax()]
+    worst = result.paths[result.worst_cases.restored.argmax()]
     assert page.split("&lt;script&gt;")[1].startswith(worst.name.removeprefix("<script>"))
     assert "only 6 photos to learn from" in page
     assert json.loads((tmp_path / "out" / "audit.json").read_text()) == result.summary()

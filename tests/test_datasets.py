@@ -20,8 +20,10 @@ def labels(root, *paths):
 
 def test_flat_folders_with_subfolders_and_clutter(tmp_path):
     paths = ("a/1.JPG", "a/2019/2.png", "a/._1.JPG", "a/Thumbs.db", "__MACOSX/a/1.jpg", "b/1.heic")
-    assert labels(tmp_path, *paths, "loose.jpg") == {"train": ["a", "a", "b"]}
-    assert find_dataset(tmp_path).passed_over == [tmp_path / "loose.jpg"]
+    assert labels(tmp_path, *paths, "loose.jpg", "c/1.raw", "veilvit-audit/audit.png") == {
+        "train": ["a", "a", "b"]
+    }
+    assert find_dataset(tmp_path).passed_over == [tmp_path / "loose.jpg", tmp_path / "c"]
 
 
 def test_splits_in_any_case_inside_an_unpacked_archive(tmp_path):

@@ -151,7 +151,7 @@ def test_encrypted_fine_tuning_is_the_encrypted_form_of_plain_fine_tuning():
     spec, start = tiny(classes=2)
     model_key, cipher = make_keys(PAPER)
     images = np.concatenate([IMAGES, IMAGES[:, ::-1], IMAGES[:, :, ::-1]])
-    recipe = Recipe(epochs=1, batch_size=2, jitter=0.1)
+    recipe = Recipe(epochs=1, batch_size=2)
 
     def tuned(weights, tiles):
         examples = Examples(tiles, np.array([0, 1] * 3))

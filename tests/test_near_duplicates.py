@@ -2,7 +2,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from skimage import data
 
 from aligned import form
@@ -18,6 +18,7 @@ CHANGES = {
     "halved": lambda photo: photo.reduce(2),
     "shifted": lambda photo: photo.rotate(0, translate=(14, 3)),
     "tilted": lambda photo: ImageOps.crop(photo.rotate(1.5, Image.Resampling.BICUBIC), 6),
+    "cropped": lambda photo: ImageOps.crop(photo, min(photo.size) // 15),
     "brighter": lambda photo: ImageEnhance.Brightness(photo).enhance(1.08),
     "mirrored": ImageOps.mirror,
 }
@@ -47,6 +48,13 @@ def test_one_photo_is_kept_of_a_long_burst():
 def test_different_entries_in_one_form_are_not_copies():
     assert repeats([form(seed) for seed in range(20)]) == {}
     assert repeats([form(0)]) == {}
+
+
+def test_plain_shapes_of_one_kind_are_not_copies():
+    shapes = [Image.new("RGB", (224, 224), "white") for _ in range(20)]
+    for number, shape in enumerate(shapes):
+        ImageDraw.Draw(shape).circle((80 + 3 * number, 112), 30 + number * 7 % 40, "navy")
+    assert repeats(shapes) == {}
 
 
 @needs_data("flowers.zip")

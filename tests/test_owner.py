@@ -12,15 +12,16 @@ from skimage import data
 
 import veilvit_client
 import veilvit_owner
-from parties import TINY, Party, wait_for, write_photos
+from parties import TINY, Party, wait_for, wiretap, write_photos
 from veilvit_client import Client
 from veilvit_owner import Options, Owner, Reporter, preparation
-from veilvit_owner.estimate import PAPER_WARNING
+from veilvit_owner.options import PAPER_WARNING
 from veilvit_owner.remote import Remote
 from veilvit_shared.errors import (
     ConflictError,
     InputError,
     KeyMismatchError,
+    NotFoundError,
     TrainingError,
     UnreachableError,
 )
@@ -70,7 +71,7 @@ def test_keys_are_never_overwritten(owner, server, invitation, photos, tmp_path)
     before = owner.home.keys("served"), owner.status("served")
     with pytest.raises(InputError, match="other photos"):
         owner.train(write_photos(tmp_path / "others", 2), name="served", options=OPTIONS)
-    with pytest.raises(InputError, match="other options"):
+    with pytest.raises(InputError, match=r"other options \(scheme mosaic\)"):
         owner.train(photos, name="served", options=Options(backbone=TINY, scheme="paper"))
     with pytest.raises(InputError, match="already keys"):
         owner.home.save("served", before[0], owner.home.plan("served"))
@@ -127,6 +128,8 @@ def test_delete_clears_the_server_and_a_stale_key_is_refused(owner, server, phot
 
     owner.train(photos, name="reborn", options=OPTIONS, epochs=1)
     photo, fresh = next(photos.rglob("*.jpg")), owner.invite("reborn")
+    assert fresh.cipher.key.secret == stale.cipher.key.secret  # so the photos gave no second view
+    assert fresh.cipher.key.values != stale.cipher.key.values
     with Client(stale) as client, pytest.raises(KeyMismatchError, match=r"stale.*'reborn'"):
         client.predict(photo)
     with (
@@ -167,6 +170,22 @@ def test_near_duplicates_are_left_out_of_mosaic_alone(server, tmp_path):
     assert reporter.texts.count(PAPER_WARNING) == 1
 
 
+def test_a_class_of_one_scene_stops_the_upload(owner, tmp_path):
+    folder = write_photos(tmp_path, 1)
+    for number in range(4):
+        shutil.copy(next(folder.glob("azure-7/patient*")), folder / "azure-7" / f"{number}.jpg")
+    with pytest.raises(InputError, match=r"4 of 5 photos.*--keep-near-duplicates"):
+        owner.upload(folder, name="one-scene", options=OPTIONS)
+
+
+def test_delete_at_the_wrong_server_keeps_the_keys(owner, server, invitation, tmp_path):
+    shutil.copytree(owner.home.folder("served"), tmp_path / "models" / "elsewhere")
+    with wiretap(server.url) as (url, _), Owner(url, server.token, tmp_path) as misled:
+        with pytest.raises(NotFoundError, match=f"made for {server.url}"):
+            misled.delete("elsewhere")
+        assert misled.home.has("elsewhere")
+
+
 def test_the_owner_is_told_when_classes_differ_only_in_layout(server, tmp_path):
     """Mosaic throws away where things are, so it can't tell these two classes apart."""
     random, reporter = np.random.default_rng(0), Notes()
@@ -184,7 +203,7 @@ def test_the_owner_is_told_when_classes_differ_only_in_layout(server, tmp_path):
     with Owner(server.url, server.token, tmp_path / "home", reporter=reporter) as owner:
         model = owner.upload(tmp_path / "photos", name="layout", options=options)
     [estimate] = [text for text in reporter.texts if text.startswith("Estimate: ")]
-    assert int(re.search(r"about (\d+) points", estimate)[1]) >= 15
+    assert int(re.search(r"to (\d+) points", estimate)[1]) >= 15
     assert PAPER_WARNING in estimate
     assert model.network.positions == "shared"  # it never changes scheme by itself
 
@@ -197,6 +216,7 @@ def test_evaluate_matches_classes_by_name(owner, invitation, photos, tmp_path):
         0.5,
         {"azure-7": 0, "crimson-kestrel": 1},
     )
+    assert (result.uploaded, owner.evaluate("served", photos / "train").uploaded) == (0, 24)
     (tmp_path / "azure-7").rename(tmp_path / "teal")
     with pytest.raises(InputError, match="no class 'teal'"):
         owner.evaluate("served", tmp_path)

@@ -53,6 +53,12 @@ def test_orientations(kind, orientation):
     assert difference(photo, np.asarray(upright)) < 4
 
 
+def test_a_mistyped_exif_tag_does_not_matter():
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 3) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert difference(saved(CAT, "JPEG", exif=exif), CAT.rotate(180)) < 4
+
+
 def test_cmyk_deep_and_transparent_images():
     grey = np.asarray(CAT.convert("L"))
     assert difference(saved(CAT.convert("CMYK"), "JPEG"), CAT) < 4

@@ -28,7 +28,7 @@ def dark_and_light(count):
 def test_the_best_epoch_is_kept_not_the_last(network):
     train = dark_and_light(8)
     contrary = Examples(train.tiles, 1 - train.labels)  # so each epoch is worse than the last
-    recipe = Recipe(epochs=3, batch_size=4, tile_keep=0.5, tile_mix=0.5, jitter=0.1)
+    recipe = Recipe(epochs=3, batch_size=4, tile_keep=0.5)
     reports = []
     best, progress = fine_tune(network, train, contrary, recipe, FP32, reports.append)
     assert progress.best.epoch == 1

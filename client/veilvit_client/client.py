@@ -13,7 +13,7 @@ from veilvit_shared import inference
 from veilvit_shared.connection import Connection
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.invitation import Invitation
-from veilvit_shared.photos import Photo, in_parallel, read_for
+from veilvit_shared.photos import Photo, read_each, read_for
 from veilvit_shared.tiling import Pixels
 
 _BATCH_IMAGES = 16
@@ -62,7 +62,7 @@ class Client:
         self, photos: Iterable[Photo], *, top: int = 3
     ) -> Iterator[Prediction | PhotoError]:
         """One result for each photo, in order. An unreadable photo yields its error."""
-        encrypted = in_parallel(self._encrypt_or_explain, photos)
+        encrypted = read_each(self.encrypt, photos)
         while batch := list(itertools.islice(encrypted, _BATCH_IMAGES)):
             readable = [tiles for tiles in batch if not isinstance(tiles, PhotoError)]
             rows = iter(self.logits(np.stack(readable)) if readable else ())
@@ -89,12 +89,6 @@ class Client:
         except ValueError as error:
             raise self._connection.bad_reply(str(error)) from None
         return logits
-
-    def _encrypt_or_explain(self, photo: Photo) -> Pixels | PhotoError:
-        try:
-            return self.encrypt(photo)
-        except PhotoError as error:
-            return error
 
     def _name(self, logits: NDArray[np.float32], top: int) -> Prediction:
         odds = np.exp(logits.astype(np.float64) - logits.max())

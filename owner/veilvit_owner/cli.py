@@ -104,9 +104,12 @@ def invite(
 ) -> None:
     """Write a file that lets a client query a model."""
     with _owner(server, token, home, allow_http) as owner:
-        owner.invite(name, out, server_url=server_url)
-    advice = "It holds the image key: hand it over privately, never through the server."
-    _say(as_json, {"file": str(out)}, f"Saved {out}. {advice}")
+        address = owner.invite(name, out, server_url=server_url).server
+    text = (
+        f"Saved {out}, for a client that reaches the server at {address} (--server-url changes "
+        "that). It holds the image key: hand it over privately, never through the server."
+    )
+    _say(as_json, {"file": str(out), "server": address}, text)
 
 
 @app.command()
@@ -224,6 +227,7 @@ def audit(
     backbone: flags.Backbone = None,
     fixed_blocks: flags.FixedBlocks = None,
     fixed_pixels: flags.FixedPixels = None,
+    keep_near_duplicates: flags.KeepNearDuplicates = None,
     full: Annotated[bool, typer.Option("--full", help="Attack more photos, for longer.")] = False,
     out: Annotated[Path, typer.Option(help="Folder for the report.")] = Path("veilvit-audit"),
     as_json: flags.AsJson = False,
@@ -233,9 +237,15 @@ def audit(
     Example: veilvit-owner audit photos/ --scheme paper
     """
     options = flags.options(
-        scheme=scheme, backbone=backbone, fixed_blocks=fixed_blocks, fixed_pixels=fixed_pixels
+        scheme=scheme,
+        backbone=backbone,
+        fixed_blocks=fixed_blocks,
+        fixed_pixels=fixed_pixels,
+        keep_near_duplicates=keep_near_duplicates,
     )
     from veilvit_owner.audit import page, run
+
+    out.mkdir(parents=True, exist_ok=True)  # a bad path must fail before the work, not after
 
     with TerminalReporter() as reporter:
         result = run.audit(photos, options, full=full, reporter=reporter)
@@ -262,7 +272,7 @@ def demo(
     if not as_json:
         rows = ((s, f"{e.accuracy:.3f}", e.images) for s, e in result.evaluations.items())
         print_table(("Scheme", "Test accuracy", "Photos"), rows)
-    schemes = {scheme: dataclasses.asdict(e) for scheme, e in result.evaluations.items()}
+    schemes = {str(scheme): dataclasses.asdict(e) for scheme, e in result.evaluations.items()}
     text = f"Photos beside what was sent: {result.picture}"
     _say(as_json, {**schemes, "picture": str(result.picture)}, text)
 

@@ -3,14 +3,16 @@
 import hashlib
 import os
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from veilvit_shared.errors import InputError
+from veilvit_owner.reporter import Reporter
+from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.messages import MAX_CLASSES
-from veilvit_shared.photos import find_photos, in_parallel, is_clutter, is_photo
+from veilvit_shared.parallel import Result, in_parallel
+from veilvit_shared.photos import find_photos, is_clutter, is_photo
 
 _SPLIT_NAMES = {
     "train": "train",
@@ -21,6 +23,7 @@ _SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
+_PATHS_NAMED = 10
 LAYOUT_HINT = "Give each class a folder of photos, such as photos/cat/ and photos/dog/."
 
 
@@ -33,7 +36,15 @@ class Labelled(NamedTuple):
 class Dataset:
     root: Path
     splits: dict[str, list[Labelled]]  # a flat folder is all "train"
-    passed_over: list[Path]  # photos in no class, and folders in no split
+    passed_over: list[Path]  # photos in no class, and folders with no place or no photos
+
+    def report_passed_over(self, reporter: Reporter) -> None:
+        for path in self.passed_over[:_PATHS_NAMED]:
+            reporter.warn(
+                f"Left out {path}: it is not a class folder with photos in a known format."
+            )
+        if len(self.passed_over) > _PATHS_NAMED:
+            reporter.warn(f"Left out {len(self.passed_over) - _PATHS_NAMED} more like those.")
 
     def for_training(self) -> tuple[list[Labelled], list[Labelled]]:
         """Training photos, and validation photos where the folder has its own."""
@@ -63,8 +74,10 @@ def find_dataset(root: Path) -> Dataset:
         passed_over += sorted(p for p in parent.iterdir() if is_photo(p.name) and p.is_file())
         for folder in _folders(parent):
             label = _class_name(folder)
-            for path in find_photos(folder):
-                splits.setdefault(split, []).append(Labelled(path, label))
+            if photos := [Labelled(path, label) for path in find_photos(folder)]:
+                splits.setdefault(split, []).extend(photos)
+            else:
+                passed_over.append(folder)
     if not splits:
         raise InputError(f"There are no photos in class folders in {root}.", LAYOUT_HINT)
     return Dataset(root, splits, passed_over)
@@ -99,6 +112,21 @@ def classes_of(photos: Iterable[Labelled], root: Path) -> list[str]:
     if len(classes) > MAX_CLASSES:
         raise InputError(f"{root} has {len(classes):,} classes.", f"Keep at most {MAX_CLASSES:,}.")
     return classes
+
+
+def readable(
+    photos: Sequence[Labelled],
+    results: Iterable[Result | PhotoError],
+    task: str,
+    reporter: Reporter,
+) -> Iterator[tuple[Labelled, Result]]:
+    """Each photo with its result, reporting progress and those that could not be read."""
+    for done, (photo, result) in enumerate(zip(photos, results, strict=True), 1):
+        if isinstance(result, PhotoError):
+            reporter.warn(f"Left out {photo.path}: {result.message}")
+        else:
+            yield photo, result
+        reporter.progress(task, done / len(photos))
 
 
 def _folders(parent: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from veilvit_client import Client
 from veilvit_owner.datasets import Labelled, classes_of, find_dataset
-from veilvit_owner.evaluation import Evaluation, evaluate
+from veilvit_owner.evaluation import Evaluation, check_classes, evaluate
 from veilvit_owner.options import Options
 from veilvit_owner.owner import Owner
 from veilvit_owner.pictures import sheet
@@ -61,11 +61,13 @@ def run_demo(
                 owner.train(photos, name=scheme, options=options, epochs=epochs)
                 owner.invite(scheme, scratch / f"{scheme}.invite")
                 with Client(scratch / f"{scheme}.invite") as client:
-                    evaluations[scheme] = evaluate(client, test, reporter)
+                    evaluations[scheme] = evaluate(client, test, owner.home.plan(scheme), reporter)
                     paste = client.invitation.cipher.tiling.paste
                     columns[f"Sent in {scheme}"] = [paste(client.encrypt(p))[0] for p in shown]
     sheet(columns).save(out / "sent.png")
-    reporter.note("Looking like noise proves little: see docs/threat-model.md.")
+    reporter.note(
+        "Looking like noise proves little: `veilvit-owner audit` shows what a server gets."
+    )
     return DemoResult(evaluations, out / "sent.png")
 
 
@@ -93,6 +95,7 @@ def _with_test_split(photos: Path, held_in: Path) -> tuple[Path, list[Labelled]]
     train = [photo for split in dataset.for_training() for photo in split]
     classes = classes_of(train, photos)
     if "test" in dataset.splits:
+        check_classes(dataset.splits["test"], classes)
         return photos, dataset.splits["test"]
     test: list[Labelled] = []
     for label in classes:

@@ -79,7 +79,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def print_models(models: Iterable[ModelInfo]) -> None:
-    header = ("Model", "Backbone", "Photos", "State", "Validation", "Served")
+    header = ("Model", "Scheme", "Backbone", "Photos", "State", "Validation", "Served")
     print_table(header, map(_model_row, models))
 
 
@@ -103,6 +103,7 @@ def _model_row(model: ModelInfo) -> Sequence[object]:
         state += f", {duration(model.job.progress.seconds_left)} left"
     return (
         model.name,
+        "mosaic" if model.network.positions == "shared" else "paper",
         model.network.architecture,
         sum(model.images.values()),
         state,

@@ -44,4 +44,5 @@ def _rewrite_for_timm(path: Path, keys: Keys, prefix_rows: int) -> None:
         "global_pool": "token" if spec.pooling == "token" else "avg",
         "fc_norm": False,
     }
-    save_file(weights, path, {"timm": json.dumps(arguments), "classes": json.dumps(classes)})
+    metadata = {"timm": arguments, "classes": classes, "tiling": tiling.model_dump()}
+    save_file(weights, path, {name: json.dumps(value) for name, value in metadata.items()})

@@ -42,7 +42,7 @@ FixedBlocks = Annotated[int | None, typer.Option(help="N_bs, in paper only.", sh
 FixedPixels = Annotated[int | None, typer.Option(help="N_ps.", show_default="0")]
 KeepNearDuplicates = Annotated[
     bool | None,
-    typer.Option("--keep-near-duplicates", help="Send them in mosaic, though they leak together."),
+    typer.Option("--keep-near-duplicates", help="Keep them in mosaic, though they leak together."),
 ]
 
 

@@ -21,8 +21,13 @@ class Home:
     def has(self, name: str) -> bool:
         return self.folder(name).exists()
 
-    def names(self) -> list[str]:
-        return sorted(path.parent.name for path in self._root.glob("models/*/keys.json"))
+    def secret(self) -> str | None:
+        """The secret that all models here share, once there is one.
+
+        Under a second secret the same photo would get other tints, which a server could average.
+        """
+        first = next(self._root.glob("*/*/keys.json"), None)
+        return _read_keys(first).cipher.key.secret if first else None
 
     def keys(self, name: str) -> Keys:
         if not self.has(name):
@@ -30,7 +35,7 @@ class Home:
                 f"There are no keys for a model {name!r} in {self._root}.",
                 "Check the name and --home. To start a new model, give its PHOTOS.",
             )
-        return read_record(self.folder(name) / "keys.json", Keys, "a key file", _RESTORE)
+        return _read_keys(self.folder(name) / "keys.json")
 
     def plan(self, name: str) -> Plan:
         return read_record(self.folder(name) / "upload.json", Plan, "an upload plan", _RESTORE)
@@ -59,3 +64,7 @@ class Home:
         retired.mkdir(mode=0o700, exist_ok=True)
         target = Path(tempfile.mkdtemp(dir=retired, prefix=f"{name}-"))
         return self.folder(name).replace(target)
+
+
+def _read_keys(path: Path) -> Keys:
+    return read_record(path, Keys, "a key file", _RESTORE)

@@ -19,13 +19,17 @@ class ModelKey(Message):
     values: Permutation
 
 
+def can_fix(size: int, fixed: int) -> bool:
+    return 0 <= fixed <= size and fixed != size - 1
+
+
 def restricted_pair(size: int, fixed: int, source: random.Random) -> tuple[Order, Order]:
     """The model's permutation m and the image's permutation g.
 
     m leaves `fixed` secret positions in place and moves all others. g equals m on those
     others, and shuffles the fixed positions among themselves.
     """
-    if not 0 <= fixed <= size or fixed == size - 1:
+    if not can_fix(size, fixed):
         raise ValueError(f"can't fix {fixed} of {size} positions")
     positions = source.sample(range(size), size)
     kept, moved = positions[:fixed], positions[fixed:]
@@ -41,12 +45,14 @@ def restricted_pair(size: int, fixed: int, source: random.Random) -> tuple[Order
 
 
 def make_keys(
-    tiling: Tiling, fixed_blocks: int = 0, fixed_pixels: int = 0
+    tiling: Tiling, fixed_blocks: int = 0, fixed_pixels: int = 0, secret: str | None = None
 ) -> tuple[ModelKey, Cipher]:
     """New keys, from the operating system's randomness."""
     source = secrets.SystemRandom()
     blocks = tiling.tiles if tiling.scheme == "paper" else 0
     model_blocks, image_blocks = restricted_pair(blocks, fixed_blocks, source)
     model_values, image_values = restricted_pair(tiling.values, fixed_pixels, source)
-    image_key = ImageKey(blocks=image_blocks, values=image_values, secret=secrets.token_hex(32))
+    image_key = ImageKey(
+        blocks=image_blocks, values=image_values, secret=secret or secrets.token_hex(32)
+    )
     return ModelKey(blocks=model_blocks, values=model_values), Cipher(tiling=tiling, key=image_key)

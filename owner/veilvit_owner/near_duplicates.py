@@ -1,10 +1,11 @@
 """Finding copies and burst shots, whose tiles would fill in each other's gaps in mosaic."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 from scipy import fft, ndimage
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
@@ -13,7 +14,9 @@ from veilvit_shared.cipher import TURNS, turn
 from veilvit_shared.tiling import Pixels
 
 THUMBNAIL = 64
-_CANDIDATES = 8
+_CANDIDATES, _CANDIDATES_FOR_CROPS = 6, 2
+_CROPS = (1, 0.9, 0.8)
+_LEAST_SHARED_DETAIL = 0.25
 _LARGEST_SHIFT = THUMBNAIL // 5
 _LARGEST_COLOUR_CHANGE = 25
 _ALIGNING_STEPS = 7
@@ -39,20 +42,30 @@ def fingerprint(thumbnail: Pixels) -> Fingerprint:
     return Fingerprint(levels.ravel(), grey.round().astype(np.uint8).reshape(thumbnail.shape[:2]))
 
 
-def find_near_duplicates(prints: Sequence[Fingerprint]) -> dict[int, int]:
+def find_near_duplicates(
+    prints: Sequence[Fingerprint], report: Callable[[float], None] = lambda fraction: None
+) -> dict[int, int]:
     """For each photo that repeats an earlier one, the first photo of its group."""
     colours = np.array([each.colours for each in prints])
     ranks = range(1, min(_CANDIDATES + 1, len(prints)) + 1)
     distances, nearest = KDTree(colours).query(colours, ranks, eps=0.5, workers=-1)
     close = distances < _LARGEST_COLOUR_CHANGE * colours.shape[1] ** 0.5 / 2
     groups = DisjointSet(range(len(prints)))
-    pairs = {
-        (min(a, b), max(a, b)) for a, row in enumerate(nearest) for b in row[close[a]].tolist()
-    }
-    for a, b in sorted(pairs):
-        if not groups.connected(a, b) and _same_scene(prints[a].grey, prints[b].grey):
-            groups.merge(a, b)
+    for a, row in enumerate(nearest):
+        for rank, b in enumerate(row[close[a]].tolist()):
+            zooms = _CROPS if rank <= _CANDIDATES_FOR_CROPS else _CROPS[:1]
+            if not groups.connected(a, b) and any(
+                _same_scene(_centre(prints[b].grey, zoom), prints[a].grey) for zoom in zooms
+            ):
+                groups.merge(a, b)
+        report((a + 1) / len(prints))
     return {other: min(group) for group in groups.subsets() for other in sorted(group)[1:]}
+
+
+def _centre(grey: Pixels, share: float) -> Pixels:
+    margin = THUMBNAIL * (1 - share) / 2
+    box = (margin, margin, THUMBNAIL - margin, THUMBNAIL - margin)
+    return np.asarray(Image.fromarray(grey).resize((THUMBNAIL, THUMBNAIL), box=box))
 
 
 def _same_scene(first: Pixels, second: Pixels) -> bool:
@@ -67,13 +80,15 @@ def _same_scene(first: Pixels, second: Pixels) -> bool:
     pose, down, across = np.unravel_index(allowed.argmax(), allowed.shape)
     if allowed.max() <= _WORTH_A_LOOK * np.linalg.norm(a) * np.linalg.norm(b):
         return False
-    moved, distance = _align(poses[pose], a, (shifts[down], shifts[across]))
+    moved, distance = _align(poses[pose], a, (int(shifts[down]), int(shifts[across])))
     overlap = ~np.isnan(moved)
     a, moved = a.ravel()[overlap], moved[overlap]
-    needed = _SAME_PHOTO if distance < 0.25 else _SAME_SCENE
-    return bool(
-        overlap.mean() > 0.5 and a @ moved > needed * np.linalg.norm(a) * np.linalg.norm(moved)
-    )
+    likeness = a @ moved / (np.linalg.norm(a) * np.linalg.norm(moved) + 1e-9)
+    if distance < 0.25:
+        return bool(likeness > _SAME_PHOTO)
+    # One plain shape can be lined up with any other of its kind, so ask for more to match.
+    shared_detail = np.sum(a * moved > 0.01) / overlap.size
+    return bool(likeness > _SAME_SCENE and shared_detail > _LEAST_SHARED_DETAIL)
 
 
 def _align(moving: Floats, still: Floats, shift: tuple[int, int]) -> tuple[Floats, float]:

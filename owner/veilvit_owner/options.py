@@ -3,10 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from veilvit_owner.records import Keys
+from veilvit_owner.keys import can_fix
+from veilvit_owner.records import Keys, Plan
 from veilvit_shared.backbones import ARCHITECTURES, DEFAULT_BACKBONE, architecture_of
 from veilvit_shared.errors import InputError
 from veilvit_shared.tiling import SCHEMES, Scheme, Tiling
+
+PAPER_WARNING = (
+    "With --scheme paper, a server that tries can recover the key and rebuild every photo whole."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,17 +38,23 @@ class Options:
         geometry = ARCHITECTURES[architecture_of(self.backbone)]
         return Tiling.default(self.scheme, *geometry, photo_side)
 
-    def describe(self, keys: Keys) -> bool:
-        """Whether `keys` were made with these options."""
-        return (
-            self.backbone in (keys.backbone, keys.network.architecture)
-            and self.scheme == keys.cipher.tiling.scheme
-            and (self.fixed_blocks, self.fixed_pixels) == (keys.fixed_blocks, keys.fixed_pixels)
-        )
+    def differences(self, keys: Keys, plan: Plan) -> list[str]:
+        """The options that a model was made with, where they are not these."""
+        same_backbone = self.backbone == keys.network.architecture
+        made_with = {
+            "scheme": keys.cipher.tiling.scheme,
+            "backbone": self.backbone if same_backbone else keys.backbone,
+            "fixed_blocks": keys.fixed_blocks,
+            "fixed_pixels": keys.fixed_pixels,
+            "keep_near_duplicates": plan.keep_near_duplicates,
+        }
+        return [
+            f"{name} {value}" for name, value in made_with.items() if getattr(self, name) != value
+        ]
 
 
 def _check_fixed(flag: str, fixed: int, size: int) -> None:
-    if not 0 <= fixed <= size or fixed == size - 1:
+    if not can_fix(size, fixed):
         raise InputError(
             f"{flag} can't be {fixed} with this backbone.",
             f"Choose 0 to {size}, but not {size - 1}: one position alone has nowhere to move.",

@@ -16,7 +16,14 @@ from veilvit_owner.reporter import Reporter
 from veilvit_owner.settings import Settings
 from veilvit_owner.upload import send_missing
 from veilvit_shared.connection import Connection, checked_url
-from veilvit_shared.errors import ConflictError, InputError, KeyMismatchError, TrainingError
+from veilvit_shared.errors import (
+    ConflictError,
+    InputError,
+    KeyMismatchError,
+    NotFoundError,
+    TrainingError,
+    UnreachableError,
+)
 from veilvit_shared.files import refuse_existing
 from veilvit_shared.invitation import Invitation
 from veilvit_shared.messages import ACTIVE_STATES, MAX_EPOCHS, JobRequest, ModelInfo
@@ -97,7 +104,11 @@ class Owner:
             )
             shards = {split: len(shards) for split, shards in plan.shards.items()}
             info = self._remote.start_job(name, JobRequest(recipe=recipe, shards=shards))
-        return info if detach else self._follow(name)
+        try:
+            return info if detach else self._follow(name)
+        except UnreachableError as error:
+            hint = f"The job is kept: pick it up with `veilvit-owner train --name {name}`."
+            raise UnreachableError(error.message, hint) from None
 
     def invite(
         self, name: str, out: str | Path | None = None, *, server_url: str | None = None
@@ -114,11 +125,12 @@ class Owner:
 
     def evaluate(self, name: str, photos: str | Path) -> Evaluation:
         """Accuracy on a folder of class folders, or on its test split if it has splits."""
-        labelled = find_dataset(Path(photos)).for_testing()
+        dataset = find_dataset(Path(photos))
+        dataset.report_passed_over(self._reporter)
         server = self._remote.connection.server
         invitation = _invitation(name, self._current_keys(name), server, self._token)
         with Client(invitation, allow_http=True) as client:  # this address was checked already
-            return evaluate(client, labelled, self._reporter)
+            return evaluate(client, dataset.for_testing(), self.home.plan(name), self._reporter)
 
     def download(self, name: str, out: str | Path, *, decrypt: bool = False) -> None:
         """Save the served weights as safetensors. Decrypted, plain timm loads them."""
@@ -127,6 +139,8 @@ class Owner:
         from veilvit_owner.export import download
 
         download(self._remote, name, keys, Path(out), decrypt)
+        if decrypt and keys.cipher.tiling.scheme == "mosaic":
+            self._reporter.warn("These weights read mosaic's tiles side by side, not whole photos.")
 
     def status(self, name: str) -> ModelInfo:
         return self._remote.describe(name)
@@ -139,13 +153,20 @@ class Owner:
 
     def delete(self, name: str) -> Path | None:
         """Remove a model and its photos from the server. Returns where its keys are now kept."""
-        info = self._remote.find(name)
-        keys = self.home.keys(name) if self.home.has(name) else None
-        if info or not keys:
+        if not self.home.has(name):
             self._remote.delete(name)
-        if keys and (info is None or info.key_id == keys.key_id):
-            return self.home.retire(name)
-        return None
+            return None
+        info, keys = self._remote.find(name), self.home.keys(name)
+        if info is not None:
+            self._remote.delete(name)
+            return self.home.retire(name) if info.key_id == keys.key_id else None
+        if (made_for := self.home.plan(name).server) != self._remote.connection.server:
+            raise NotFoundError(
+                f"This server has no model {name!r}, which was made for {made_for}.",
+                f"Pass that as --server. If it is gone, move {self.home.folder(name)} away.",
+            )
+        self._reporter.warn(f"The server had no model {name!r}, so only its keys were set aside.")
+        return self.home.retire(name)
 
     def _prepare(self, photos: Path, name: str, options: Options, epochs: int | None) -> None:
         dataset = find_dataset(photos)
@@ -157,20 +178,22 @@ class Owner:
             )
         from veilvit_owner.preparation import prepare
 
-        self.home.save(name, *prepare(dataset, options, epochs, self._reporter))
+        server, secret = self._remote.connection.server, self.home.secret()
+        self.home.save(name, *prepare(dataset, options, epochs, server, secret, self._reporter))
         self._reporter.note(f"Keys saved in {self.home.folder(name)}. Back them up.")
 
     def _check_same_request(
         self, photos: str | Path | None, name: str, options: Options | None
     ) -> None:
-        keys = self.home.keys(name)
+        keys, plan = self.home.keys(name), self.home.plan(name)
         hint = (
             f"Keys are never overwritten: pick it up with `veilvit-owner train --name {name}`, "
             "choose another name, or delete it first."
         )
-        if options and not options.describe(keys):
-            raise InputError(f"Model {name!r} already exists, with other options.", hint)
-        if photos and contents_digest(find_dataset(Path(photos))) != self.home.plan(name).contents:
+        if options and (differences := options.differences(keys, plan)):
+            made_with = ", ".join(differences)
+            raise InputError(f"Model {name!r} exists with other options ({made_with}).", hint)
+        if photos and contents_digest(find_dataset(Path(photos))) != plan.contents:
             raise InputError(f"Model {name!r} already exists, with other photos.", hint)
 
     def _current_keys(self, name: str) -> Keys:

@@ -2,10 +2,11 @@
 
 import secrets
 from collections import Counter
+from pathlib import Path
 
 from veilvit_owner.checkpoints import fetch, find_checkpoint, network_spec
 from veilvit_owner.datasets import Dataset, Labelled, classes_of, contents_digest
-from veilvit_owner.estimate import PAPER_WARNING, estimate_cost
+from veilvit_owner.estimate import estimate_cost
 from veilvit_owner.keys import make_keys
 from veilvit_owner.options import Options
 from veilvit_owner.records import Keys, Plan, PlannedPhoto, spell_path
@@ -19,7 +20,12 @@ _SHARD_BYTES = 8 * 2**20
 
 
 def prepare(
-    dataset: Dataset, options: Options, epochs: int | None, reporter: Reporter
+    dataset: Dataset,
+    options: Options,
+    epochs: int | None,
+    server: str,
+    secret: str | None,
+    reporter: Reporter,
 ) -> tuple[Keys, Plan]:
     checkpoint = find_checkpoint(options.backbone)
     fetch(checkpoint)  # a backbone that can't be had must fail before it is tied to keys
@@ -27,13 +33,10 @@ def prepare(
     classes = classes_of(listed_train + listed_validation, dataset.root)
     splits = _choose_photos(dataset, classes, options, reporter)
     tiling = options.tiling(typical_side(listed_train + listed_validation))
-    model_key, cipher = make_keys(tiling, options.fixed_blocks, options.fixed_pixels)
-    if options.scheme == "paper":
-        reporter.warn(PAPER_WARNING)
-    else:
+    model_key, cipher = make_keys(tiling, options.fixed_blocks, options.fixed_pixels, secret)
+    if options.scheme == "mosaic":
         train = sorted(Labelled(photo.path, photo.label) for photo in splits["train"])
-        estimate = estimate_cost(train, options.backbone, cipher, reporter)
-        (reporter.warn if estimate.costly else reporter.note)(str(estimate))
+        reporter.warn(str(estimate_cost(train, options.backbone, cipher, reporter)))
     secrets.SystemRandom().shuffle(classes)
     keys = Keys(
         key_id=secrets.token_hex(16),
@@ -46,14 +49,20 @@ def prepare(
         cipher=cipher,
         classes=classes,
     )
-    return keys, _plan(dataset, splits, keys, epochs)
+    return keys, Plan(
+        server=server,
+        root=spell_path(dataset.root.resolve()),
+        contents=contents_digest(dataset),
+        keep_near_duplicates=options.keep_near_duplicates,
+        epochs=epochs,
+        shards={split: _shards(photos, dataset.root, keys) for split, photos in splits.items()},
+    )
 
 
 def _choose_photos(
     dataset: Dataset, classes: list[str], options: Options, reporter: Reporter
 ) -> dict[Split, list[Surveyed]]:
-    for path in dataset.passed_over:
-        reporter.warn(f"Left out {path}: it is in no class or split.")
+    dataset.report_passed_over(reporter)
     listed_train, listed_validation = dataset.for_training()
     photos = survey(listed_train + listed_validation, reporter)
     if photos and options.scheme == "mosaic" and not options.keep_near_duplicates:
@@ -74,21 +83,15 @@ def _choose_photos(
     return splits
 
 
-def _plan(
-    dataset: Dataset, splits: dict[Split, list[Surveyed]], keys: Keys, epochs: int | None
-) -> Plan:
+def _shards(photos: list[Surveyed], root: Path, keys: Keys) -> list[list[PlannedPhoto]]:
     numbers = {label: number for number, label in enumerate(keys.classes)}
+    planned = [
+        PlannedPhoto(
+            path=spell_path(photo.path.relative_to(root)),
+            sha256=photo.sha256,
+            label=numbers[photo.label],
+        )
+        for photo in photos
+    ]
     per_shard = _SHARD_BYTES // (keys.network.tiles * keys.network.values)
-    shards = {}
-    for split, photos in splits.items():
-        planned = [
-            PlannedPhoto(
-                path=spell_path(photo.path.relative_to(dataset.root)),
-                sha256=photo.sha256,
-                label=numbers[photo.label],
-            )
-            for photo in photos
-        ]
-        shards[split] = [planned[i : i + per_shard] for i in range(0, len(planned), per_shard)]
-    root = spell_path(dataset.root.resolve())
-    return Plan(root=root, contents=contents_digest(dataset), epochs=epochs, shards=shards)
+    return [planned[start : start + per_shard] for start in range(0, len(planned), per_shard)]

@@ -44,8 +44,10 @@ class Plan(Message):
 
     format: Literal["veilvit-upload"] = "veilvit-upload"
     version: Literal[1] = 1
+    server: str
     root: str
     contents: str  # a digest of the folder, to recognise it again
+    keep_near_duplicates: bool
     epochs: int | None
     shards: dict[Split, list[list[PlannedPhoto]]]
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from veilvit_owner.datasets import Labelled
+from veilvit_owner.datasets import Labelled, readable
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.errors import PhotoError
-from veilvit_shared.photos import in_parallel, read_for, read_photo_and_side
+from veilvit_shared.photos import read_each, read_for, read_photo_and_side
 from veilvit_shared.tiling import Pixels, Tiling
 
 _PHOTOS_MEASURED = 41
@@ -46,20 +46,11 @@ def draw_sample(
     rounds = itertools.zip_longest(*by_class.values())
     chosen = list(itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), most))
 
-    def read(photo: Labelled) -> Pixels | PhotoError:
-        try:
-            return read_for(tiling, photo.path)
-        except PhotoError as error:
-            return error
-
     size = tiling.image_size
     sample = Sample(np.empty((len(chosen), size, size, 3), np.uint8), [], [])
-    for done, (photo, result) in enumerate(zip(chosen, in_parallel(read, chosen), strict=True), 1):
-        if isinstance(result, PhotoError):
-            reporter.warn(f"Left out {photo.path}: {result.message}")
-        else:
-            sample.pixels[len(sample.paths)] = result
-            sample.paths.append(photo.path)
-            sample.labels.append(photo.label)
-        reporter.progress("Reading a sample", done / len(chosen))
+    results = read_each(lambda photo: read_for(tiling, photo.path), chosen)
+    for photo, pixels in readable(chosen, results, "Reading a sample", reporter):
+        sample.pixels[len(sample.paths)] = pixels
+        sample.paths.append(photo.path)
+        sample.labels.append(photo.label)
     return sample._replace(pixels=sample.pixels[: len(sample.paths)])

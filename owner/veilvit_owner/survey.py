@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from veilvit_owner.datasets import Labelled, file_digest
+from veilvit_owner.datasets import Labelled, file_digest, readable
 from veilvit_owner.near_duplicates import THUMBNAIL, Fingerprint, find_near_duplicates, fingerprint
 from veilvit_owner.reporter import Reporter
-from veilvit_shared.errors import InputError, PhotoError
+from veilvit_shared.errors import InputError
 from veilvit_shared.messages import Split
-from veilvit_shared.photos import in_parallel, read_photo
+from veilvit_shared.photos import read_each, read_photo
 
 _VALIDATION_SHARE = 0.1
 _MAX_VALIDATION_PHOTOS = 5000
 _REPEATS_NAMED = 20
+_FEWEST_SCENES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,33 +30,37 @@ class Surveyed:
 def survey(photos: Sequence[Labelled], reporter: Reporter) -> list[Surveyed]:
     """The photos that can be read. The others are reported."""
 
-    def read(photo: Labelled) -> Surveyed | PhotoError:
-        try:
-            thumbnail = read_photo(photo.path, THUMBNAIL)
-        except PhotoError as error:
-            return error
+    def read(photo: Labelled) -> Surveyed:
+        thumbnail = read_photo(photo.path, THUMBNAIL)
         return Surveyed(photo.path, photo.label, file_digest(photo.path), fingerprint(thumbnail))
 
-    readable = []
-    for done, (photo, result) in enumerate(zip(photos, in_parallel(read, photos), strict=True), 1):
-        if isinstance(result, PhotoError):
-            reporter.warn(f"Left out {photo.path}: {result.message}")
-        else:
-            readable.append(result)
-        reporter.progress("Reading photos", done / len(photos))
-    return readable
+    results = readable(photos, read_each(read, photos), "Reading photos", reporter)
+    return [surveyed for _, surveyed in results]
 
 
 def without_near_duplicates(photos: list[Surveyed], reporter: Reporter) -> list[Surveyed]:
-    repeats = find_near_duplicates([photo.fingerprint for photo in photos])
+    repeats = find_near_duplicates(
+        [photo.fingerprint for photo in photos],
+        lambda fraction: reporter.progress("Looking for near-duplicates", fraction),
+    )
+    kept = [photo for number, photo in enumerate(photos) if number not in repeats]
+    lost = Counter(photos[number].label for number in repeats)
+    left = Counter(photo.label for photo in kept)
+    for label, count in lost.items():
+        if left[label] < min(count, _FEWEST_SCENES):
+            raise InputError(
+                f"Class {label!r} is nearly all near-duplicates ({count} of {count + left[label]} "
+                "photos), which in mosaic would fill in each other's gaps.",
+                "Add other scenes, or pass --keep-near-duplicates if the server may see these.",
+            )
     for repeat, first in sorted(repeats.items())[:_REPEATS_NAMED]:
         reporter.warn(f"Left out {photos[repeat].path}: a near-duplicate of {photos[first].path}")
     if repeats:
         reporter.warn(
-            f"Near-duplicates left out: {len(repeats)} of {len(photos)} photos. In mosaic they "
-            "would fill in each other's gaps; --keep-near-duplicates sends them anyway."
+            f"Near-duplicates left out: {len(repeats)} of {len(photos)} photos. "
+            "In mosaic they would fill in each other's gaps."
         )
-    return [photo for number, photo in enumerate(photos) if number not in repeats]
+    return kept
 
 
 def divide(train: list[Surveyed], validation: list[Surveyed]) -> dict[Split, list[Surveyed]]:

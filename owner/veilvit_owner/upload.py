@@ -8,12 +8,14 @@ import numpy as np
 from safetensors.numpy import save
 
 from veilvit_owner.datasets import file_digest
+from veilvit_owner.options import PAPER_WARNING
 from veilvit_owner.records import Keys, Plan, PlannedPhoto, parse_path
 from veilvit_owner.remote import Remote
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.errors import InputError
 from veilvit_shared.messages import ModelInfo, ModelRequest
-from veilvit_shared.photos import in_parallel, read_for
+from veilvit_shared.parallel import in_parallel
+from veilvit_shared.photos import read_for
 from veilvit_shared.tiling import Pixels
 
 _CHUNK_BYTES = 2**20
@@ -22,8 +24,7 @@ _CHUNK_BYTES = 2**20
 def send_missing(
     remote: Remote, name: str, keys: Keys, plan: Plan, root: Path, reporter: Reporter
 ) -> ModelInfo:
-    if not remote.create(name, ModelRequest(key_id=keys.key_id, network=keys.network)).has_weights:
-        _send_weights(remote, name, keys, reporter)
+    model = remote.create(name, ModelRequest(key_id=keys.key_id, network=keys.network))
     stored = {(split, n) for split, numbers in remote.shards(name).items() for n in numbers}
     missing = [
         (split, number, photos)
@@ -31,6 +32,14 @@ def send_missing(
         for number, photos in enumerate(shards)
         if (split, number) not in stored
     ]
+    if missing:
+        scheme = keys.cipher.tiling.scheme
+        if scheme == "paper":
+            reporter.warn(PAPER_WARNING)
+        count = sum(len(photos) for _, _, photos in missing)
+        reporter.note(f"Sending {count} photos in {scheme} to {remote.connection.server}")
+    if not model.has_weights:
+        _send_weights(remote, name, keys, reporter)
 
     def encrypt(photo: PlannedPhoto) -> Pixels:
         path = root / parse_path(photo.path)

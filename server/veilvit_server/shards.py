@@ -48,7 +48,7 @@ class TileFile:
     def __getitem__(self, images: NDArray[np.intp]) -> NDArray[np.uint8]:
         tiles = np.empty((len(images), *self._shape), np.uint8)
         for row, image in zip(tiles, images, strict=True):
-            os.preadv(self._file.fileno(), [row], image * row.nbytes)
+            os.preadv(self._file.fileno(), [row.data], image * row.nbytes)
         return tiles
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ from veilvit_shared.veil import veil
 
 TURNS = 8
 
+Value = TypeVar("Value", bound=np.generic)
+
 
 class Choices(NamedTuple):
     """What was done to each sent tile, shaped (images, tiles)."""
@@ -24,7 +26,7 @@ class Choices(NamedTuple):
     turns: NDArray[np.intp]
 
 
-def turn(tiles: Pixels, turns: NDArray[np.intp]) -> Pixels:
+def turn(tiles: NDArray[Value], turns: NDArray[np.intp]) -> NDArray[Value]:
     """Give each (..., 3, tile, tile) one of the square's 8 symmetries.
 
     Bit 0 of its number flips the rows, bit 1 then the columns, and bit 2 then transposes.

@@ -66,7 +66,7 @@ class NetworkSpec(Message):
 
 
 class Recipe(Message):
-    """How to fine-tune. Every augmentation here works without a key."""
+    """How to fine-tune."""
 
     epochs: int = Field(ge=1, le=MAX_EPOCHS)
     batch_size: int = Field(default=32, ge=1, le=256)
@@ -76,8 +76,6 @@ class Recipe(Message):
     weight_decay: Share = 0.05
     label_smoothing: Share = 0
     tile_keep: float = Field(default=1, gt=0, le=1)
-    tile_mix: Share = 0
-    jitter: Share = 0
     averaging: Share = 0  # the share of all steps that the kept weights are a running mean of
     seed: int = Field(default=0, ge=0, lt=2**32)
 

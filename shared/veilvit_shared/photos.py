@@ -5,24 +5,31 @@ import math
 import os
 import re
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import pi_heif
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from veilvit_shared.errors import PhotoError
+from veilvit_shared.parallel import Item, Result, in_parallel
 from veilvit_shared.tiling import Pixels, Tiling
 
 MAX_PIXELS = 250_000_000
 _PHOTO_NAME = re.compile(r"\.(jpe?g|jpe|jfif|png|hei[cf]|webp|tiff?|bmp|gif|avif)$", re.IGNORECASE)
 # Pillow's other decoders include one that runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "HEIF", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 pi_heif.register_heif_opener()
 # Pillow warns at this size and refuses at twice this size.
@@ -30,13 +37,11 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 Photo = str | Path | bytes | Image.Image | Pixels
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def is_clutter(name: str) -> bool:
-    """Whether a file or folder is one that systems leave beside photos."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    """Whether a file or folder is one that systems, or our own reports, leave beside photos."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "veilvit-audit", "veilvit-demo")
 
 
 def is_photo(name: str) -> bool:
@@ -97,17 +102,18 @@ def read_photo_and_side(photo: Photo, size: int, multiple: int = 1) -> tuple[Pix
         raise PhotoError(f"It can't be read: {cause}.", "Check the file.") from None
 
 
-def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Map on threads, in order, looking only a few items ahead so that memory stays flat."""
-    threads = min(os.cpu_count() or 1, 8)
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[Result]] = deque()
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+def read_each(
+    read: Callable[[Item], Result], photos: Iterable[Item]
+) -> Iterator[Result | PhotoError]:
+    """Apply `read` on threads, in order. A photo that can't be read yields its error."""
+
+    def attempt(photo: Item) -> Result | PhotoError:
+        try:
+            return read(photo)
+        except PhotoError as error:
+            return error
+
+    return in_parallel(attempt, photos)
 
 
 def _raise(error: OSError) -> None:
@@ -131,8 +137,11 @@ def _square(image: Image.Image, size: int, multiple: int) -> Pixels:
     box = (left, top, left + side, top + side)
     square = flat.resize((size, size), Image.Resampling.BICUBIC, box, reducing_gap=3)
     # The central square is the same whichever way up the photo is, so turn the small copy.
-    square.getexif()[0x0112] = image.getexif().get(0x0112, 1)
-    return np.asarray(_in_srgb(ImageOps.exif_transpose(square), profile))
+    # Pillow's exif_transpose also rewrites the other tags, and fails on a mistyped one.
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    if orientation in _UPRIGHT:
+        square = square.transpose(_UPRIGHT[orientation])
+    return np.asarray(_in_srgb(square, profile))
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

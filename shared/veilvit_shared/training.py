@@ -47,7 +47,6 @@ def fine_tune(
     steps = recipe.epochs * batches
     optimiser = torch.optim.AdamW(_parameter_groups(network, recipe), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: _rate(step, steps))
-    augment = _Augmenter(train, recipe, random, hardware.device)
     decay = 1 - 1 / max(recipe.averaging * steps, 1)
     average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(decay)) if decay else None
     candidate = cast(TileNetwork, average.module) if average else network
@@ -65,8 +64,9 @@ def fine_tune(
         total_loss = 0.0
         for images in np.array_split(random.permutation(len(train.labels)), batches):
             labels = torch.tensor(train.labels[images], device=hardware.device)
+            tiles = _some_tiles(train.tiles[images], recipe.tile_keep, random, hardware.device)
             with hardware.autocast():
-                logits = network(*augment(images))
+                logits = network(*tiles)
             loss = functional.cross_entropy(
                 logits.float(), labels, label_smoothing=recipe.label_smoothing
             )
@@ -106,39 +106,15 @@ def score(network: TileNetwork, examples: Examples, hardware: Hardware) -> tuple
     return loss / count, right / count
 
 
-class _Augmenter:
-    """Drops tiles, mixes in a classmate's, and varies the light. None of it needs the key."""
-
-    def __init__(
-        self, train: Examples, recipe: Recipe, random: np.random.Generator, device: torch.device
-    ) -> None:
-        self._train, self._recipe, self._random, self._device = train, recipe, random, device
-        self._by_class = train.labels.argsort(kind="stable")
-        self._class_sizes = np.bincount(train.labels)
-        self._class_starts = self._class_sizes.cumsum() - self._class_sizes
-
-    def __call__(self, images: NDArray[np.intp]) -> tuple[Tensor, Tensor | None]:
-        recipe, random = self._recipe, self._random
-        tiles = self._train.tiles[images]  # (images, tiles, values)
-        count, per_image, _ = tiles.shape
-        if recipe.tile_mix:
-            labels = self._train.labels[images]
-            ranks = self._class_starts[labels] + random.integers(self._class_sizes[labels])
-            share = recipe.tile_mix * random.random((count, 1))
-            swapped = random.random((count, per_image)) < share
-            tiles[swapped] = self._train.tiles[self._by_class[ranks]][swapped]
-        places = None
-        if recipe.tile_keep < 1:
-            kept = math.ceil(recipe.tile_keep * per_image)
-            chosen = random.random((count, per_image)).argsort(axis=1)[:, :kept]
-            tiles = tiles[np.arange(count)[:, None], chosen]
-            places = torch.tensor(chosen, device=self._device)
-        scaled = scale(torch.tensor(tiles, device=self._device))
-        if recipe.jitter:
-            noise = random.normal(0, recipe.jitter, (2, count, 1, 1))
-            log_contrast, brightness = torch.tensor(noise, dtype=scaled.dtype, device=self._device)
-            scaled = scaled * log_contrast.exp() + brightness
-        return scaled, places
+def _some_tiles(
+    tiles: NDArray[np.uint8], share: float, random: np.random.Generator, device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """A random share of each image's tiles, and their places. It is faster, and needs no key."""
+    if share == 1:
+        return scale(torch.tensor(tiles, device=device)), None
+    places = random.random(tiles.shape[:2]).argsort(axis=1)[:, : math.ceil(share * tiles.shape[1])]
+    kept = tiles[np.arange(len(tiles))[:, None], places]
+    return scale(torch.tensor(kept, device=device)), torch.tensor(places, device=device)
 
 
 def _parameter_groups(network: TileNetwork, recipe: Recipe) -> list[dict[str, Any]]:

@@ -58,7 +58,7 @@ def anneal(
         for _ in range(_MOVES_A_SAMPLE):
             # Knuth's 64-bit generator: one step gives all three draws, at a tenth of numpy's cost.
             state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-            bits = np.int64(state >> np.uint64(16))
+            bits = int(np.int64(state >> np.uint64(16)))
             a, b = (bits >> 32) * cells >> 16, (bits >> 16 & 0xFFFF) * cells >> 16
             old_a, old_b = layout[a], layout[b]
             # One cell after the other, so that the sums hold when a and b touch.

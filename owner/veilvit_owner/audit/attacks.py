@@ -1,5 +1,7 @@
 """Running the six attacks on a sample, and scoring each."""
 
+import copy
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,7 +23,7 @@ from veilvit_owner.model_cipher import encrypt_model
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.cipher import Cipher, turn
 from veilvit_shared.network import Weights
-from veilvit_shared.photos import in_parallel
+from veilvit_shared.parallel import in_parallel
 from veilvit_shared.tiling import Pixels
 
 
@@ -105,21 +107,32 @@ class Attacks:
         return self._each_puzzle("Placing", solve)
 
     def repeated_views(self) -> Outcome:
+        """Shifted shots bridge the gaps, if tiles are wider than gaps. Copies average the veil."""
+        tiling, effort = self._tiling, self._budget.solver
         random, count = np.random.default_rng(0), min(self._budget.bursts, len(self.targets))
-        alone, together, grid = [], [], self._tiling.grid
-        for number in range(count):
-            tiles = self._tiles[number]
-            scores = self._scores(tiles[None])
-            alone.append(jigsaw.solve(scores, grid, self._budget.solver))
-            views, _ = self._cipher.unkeyed_tiles(
-                repeated_views.burst(self.targets[number], random)
+        model = copy.deepcopy(self._neighbours).requires_grad_()
+        steps, report = self._budget.neighbour_steps // 8, self._progress("Learning from copies")
+        train_neighbours(self._own, repeated_views.averaged_tiling(tiling), steps, report, model)
+        layouts: dict[str, list[tuple[Indices, Indices]]] = defaultdict(list)
+        for done, (photo, tiles) in enumerate(zip(self.targets[:count], self._tiles, strict=False)):
+            copies, burst = (
+                self._cipher.unkeyed_tiles(repeated_views.other_shots(photo, shift, random))[0]
+                for shift in (0, repeated_views.HAND_SHAKE)
             )
-            scores += repeated_views.bridge_scores(tiles, views, self._tiling)
-            together.append(jigsaw.solve(scores, grid, self._budget.solver))
-            self._progress("Comparing views")((number + 1) / count)
-        one_view = float(np.mean(self._restored(_stacked(alone))))
-        figures = {"views": repeated_views.VIEWS, "from_one_view": one_view}
-        return self._scored(figures, _stacked(together), self._tiles)
+            averaged = model.scores(repeated_views.average(tiles, copies))
+            bridges = repeated_views.bridge_scores(tiles, burst, tiling)
+            alone = self._neighbours.scores(tiles)
+            scores = {"from_one_view": alone, "from_copies": averaged}
+            if bridges is not None:
+                scores["from_a_burst"] = alone + bridges
+            for name, each in scores.items():
+                layouts[name].append(jigsaw.solve(each, tiling.grid, effort))
+            self._progress("Comparing views")((done + 1) / count)
+        figures = {
+            name: float(self._restored(_stacked(each)).mean()) for name, each in layouts.items()
+        }
+        best = _stacked(layouts[max(figures, key=figures.__getitem__)])
+        return self._scored({"views": repeated_views.VIEWS} | figures, best, self._tiles)
 
     @cached_property
     def _rough_values(self) -> Indices:

@@ -7,13 +7,11 @@ odds that piece q lay on that side of piece p. A layout holds a piece for each c
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from veilvit_owner.audit.annealing import anneal, total_score
+from veilvit_owner.audit.annealing import Scores, anneal, total_score
 from veilvit_owner.audit.growth import grow
 from veilvit_owner.audit.symmetry import SIDE_AFTER, STEPS, THEN, Indices
 
-Scores = NDArray[np.float32]
 _POPULATION = 30
 _TEMPERATURE = 1.3
 
@@ -56,7 +54,7 @@ def _evolve(scores: Scores, grid: int, children: int) -> Indices:
         if child >= _POPULATION:
             mother, father = (population[i][2] for i in random.permutation(len(population))[:2])
             shared = np.where((mother == father) & (random.random(mother.shape) < 0.95), mother, -1)
-        layout = grow(scores, shared, grid, random.integers(pieces))
+        layout = grow(scores, shared, grid, int(random.integers(pieces)))
         score = total_score(scores, beside, layout)
         if child < 2 or all(abs(score - other[0]) > 1e-3 for other in population):
             population.append((score, layout, _joins(layout, beside, pieces)))

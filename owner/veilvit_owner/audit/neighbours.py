@@ -92,10 +92,16 @@ class NeighbourModel(nn.Module):
 
 
 def train_neighbours(
-    photos: Pixels, tiling: Tiling, steps: int, report: Callable[[float], None]
+    photos: Pixels,
+    tiling: Tiling,
+    steps: int,
+    report: Callable[[float], None],
+    start: NeighbourModel | None = None,
 ) -> NeighbourModel:
     rehearsal, random = Rehearsal(photos, tiling), np.random.default_rng(0)
-    model = NeighbourModel(describe(rehearsal.tiles(1, aligned=True)).shape[-1], tiling.turned)
+    model = start or NeighbourModel(
+        describe(rehearsal.tiles(1, aligned=True)).shape[-1], tiling.turned
+    )
     grid = min(tiling.grid, _LARGEST_WINDOW)
     cells = np.arange(tiling.tiles).reshape(tiling.grid, tiling.grid)
     # For each side: the tiles that have a neighbour there, and those neighbours.

@@ -24,14 +24,16 @@ _NEEDS = {
     "known_plaintext": "one plain photo",
     "reassembly": "similar photos",
     "placement": "similar photos",
-    "repeated_views": "a burst of one scene",
+    "repeated_views": "near-duplicates",
 }
 _FIGURES = {
     "model_key_recovered": "{:.0%} of the model key",
     "image_key_recovered": "{:.0%} of the image key",
     "pixel_key_recovered": "{:.0%} of the pixel key",
     "views": "{} views",
-    "from_one_view": "{:.2f} from one alone",
+    "from_one_view": "{:.2f} from one",
+    "from_copies": "{:.2f} from copies",
+    "from_a_burst": "{:.2f} from a burst",
 }
 ATTACK_HEADER = ("Attack", "Needs", "Neighbours restored", "Detail")
 
@@ -50,7 +52,7 @@ def attack_rows(audit: Audit) -> Iterator[tuple[str, str, str, str]]:
 
 def save_audit(audit: Audit, out: Path) -> Path:
     """Replace any earlier audit in `out`, and return the page's path. It holds plain photos."""
-    best = audit.outcomes[audit.best_attack]
+    best = audit.worst_cases
     ranked = np.argsort(-best.restored, kind="stable")
     columns = {
         "Original": audit.originals,

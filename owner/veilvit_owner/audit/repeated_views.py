@@ -1,4 +1,4 @@
-"""Attack 6: in a near-duplicate the grid falls elsewhere, so its tiles bridge the gaps."""
+"""Attack 6: what near-duplicates of one photo give away together."""
 
 import io
 
@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from veilvit_owner.audit.symmetry import FACING, MIRROR, THEN, turned_values
@@ -13,24 +14,43 @@ from veilvit_shared.photos import read_photo
 from veilvit_shared.tiling import Pixels, Tiling
 
 VIEWS = 6
-_LARGEST_SHIFT = 0.06
+HAND_SHAKE = 0.06
 _LEAST_OVERLAP = 2
 _WEIGHT = 4
 
 
-def burst(photo: Pixels, random: np.random.Generator) -> Pixels:
-    """Stand-ins for the photo's other shots: shifted by fractions of a pixel, and saved anew."""
+def other_shots(photo: Pixels, largest_shift: float, random: np.random.Generator) -> Pixels:
+    """Stand-ins for near-duplicates: shifted by up to this share of the side, and saved anew."""
     views, size = [], len(photo)
-    for _ in range(VIEWS - 1):
-        shift = tuple(random.uniform(-_LARGEST_SHIFT, _LARGEST_SHIFT, 2) * size)
+    for number in range(VIEWS - 1):
+        shift = tuple(random.uniform(-largest_shift, largest_shift, 2) * size)
         moved = Image.fromarray(photo).rotate(0, Image.Resampling.BICUBIC, translate=shift)
-        moved.save(file := io.BytesIO(), "JPEG", quality=92)
+        moved.save(file := io.BytesIO(), "JPEG", quality=95 - number)
         views.append(read_photo(file.getvalue(), size))
     return np.stack(views)
 
 
-def bridge_scores(tiles: Pixels, other_views: Pixels, tiling: Tiling) -> NDArray[np.float32]:
-    """What to add to one view's jigsaw scores, given the other views' tiles."""
+def average(tiles: Pixels, copies: Pixels) -> Pixels:
+    """Copies have the same tiles under other tints and grain, so their mean is cleaner."""
+    own = torch.tensor(tiles, dtype=torch.float32)
+    total = own.clone()
+    for view in copies:
+        poses = _all_turns(view)
+        # Tint weighs little, but it tells flat tiles apart.
+        distances, turns = _distances(own, poses, 0.05).unflatten(1, (-1, 8)).min(dim=2)
+        rows, matches = linear_sum_assignment(distances)
+        total += poses[8 * matches + turns.numpy()[rows, matches]]
+    return (total / (len(copies) + 1)).round().byte().numpy()
+
+
+def averaged_tiling(tiling: Tiling) -> Tiling:
+    """The scheme as it looks after `average`."""
+    tint = tuple(strength / VIEWS**0.5 for strength in tiling.tint)
+    return tiling.model_copy(update={"tint": tint, "grain": tiling.grain / VIEWS**0.5})
+
+
+def bridge_scores(tiles: Pixels, other_views: Pixels, tiling: Tiling) -> NDArray[np.float32] | None:
+    """What shifted views add to one view's jigsaw scores. None if no tile can span a gap."""
     pieces = _all_turns(tiles)
     evidence = np.zeros((len(pieces), len(pieces)), np.float32)  # that q lies right of p
     side, cell = tiling.tile, tiling.cell
@@ -40,6 +60,8 @@ def bridge_scores(tiles: Pixels, other_views: Pixels, tiling: Tiling) -> NDArray
         for across in range(cell - side + _LEAST_OVERLAP, cell // 2 + 1)
         for down in range(min(cell // 2, side - 4) + 1)
     ]
+    if not shifts:
+        return None
     for view in other_views:
         bridges = _all_turns(view)
         found = [_bridged(pieces, bridges, across, down, cell) for across, down in shifts]
@@ -77,6 +99,10 @@ def _bridged(
 
 def _nearest(strips: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
     """The closest known strip whatever its tint, and its lead over the runner-up."""
-    untinted = ((s - s.mean(dim=(2, 3), keepdim=True)).flatten(1) for s in (strips, known))
-    distances, closest = torch.cdist(*untinted).topk(2, largest=False)
+    distances, closest = _distances(strips, known, 0).topk(2, largest=False)
     return closest[:, 0], 2 * ((distances[:, 1] + 3) / (distances[:, 0] + 3)).log()
+
+
+def _distances(first: Tensor, second: Tensor, tint_weight: float) -> Tensor:
+    first, second = (t - (1 - tint_weight) * t.mean((2, 3), keepdim=True) for t in (first, second))
+    return torch.cdist(first.flatten(1), second.flatten(1))

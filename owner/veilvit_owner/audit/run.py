@@ -1,6 +1,7 @@
 """The audit from end to end: a sample, fresh keys, six attacks and a verdict."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from veilvit_owner.audit.scoring import chance
 from veilvit_owner.checkpoints import find_checkpoint, network_spec, plain_weights
 from veilvit_owner.datasets import Labelled, find_dataset
 from veilvit_owner.keys import make_keys
+from veilvit_owner.near_duplicates import THUMBNAIL, find_near_duplicates, fingerprint
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.sampling import draw_sample, typical_side
+from veilvit_owner.sampling import Sample, draw_sample, typical_side
 from veilvit_shared.errors import InputError
-from veilvit_shared.photos import find_photos
+from veilvit_shared.photos import find_photos, read_photo
 from veilvit_shared.tiling import Pixels, Tiling
 
 RECOGNISABLE = 0.5  # of neighbours restored; above it, outlines come back
@@ -47,9 +49,17 @@ class Audit:
     def neighbours_restored(self) -> float:
         return float(self.outcomes[self.best_attack].restored.mean())
 
+    @cached_property
+    def worst_cases(self) -> Outcome:
+        """Each photo under whichever attack did best on it."""
+        rebuilt = [o for name in _FROM_THE_UPLOAD_ALONE if (o := self.outcomes[name]).restored.size]
+        restored = np.array([outcome.restored for outcome in rebuilt])
+        pictures = [rebuilt[best].pictures[photo] for photo, best in enumerate(restored.argmax(0))]
+        return Outcome({}, restored.max(axis=0), np.stack(pictures))
+
     @property
     def share_above_half(self) -> float:
-        return float(np.mean(self.outcomes[self.best_attack].restored > RECOGNISABLE))
+        return float(np.mean(self.worst_cases.restored > RECOGNISABLE))
 
     @property
     def verdict(self) -> str:
@@ -102,9 +112,11 @@ def audit(
     listed, checkpoint = _list(Path(photos)), find_checkpoint(options.backbone)
     tiling = options.tiling(typical_side(listed))
     sample = draw_sample(listed, budget.photos, tiling, reporter)
+    if tiling.scheme == "mosaic" and sample.paths and not options.keep_near_duplicates:
+        sample = _without_near_duplicates(sample)
     if len(sample.paths) < _LEAST_PHOTOS:
         raise InputError(
-            f"{photos} has {len(sample.paths)} readable photos, too few to audit.",
+            f"{photos} has {len(sample.paths)} different readable photos, too few to audit.",
             f"Give at least {_LEAST_PHOTOS}, and better a few hundred.",
         )
     public = plain_weights(checkpoint, network_spec(options.backbone, tiling, classes=2))
@@ -124,6 +136,14 @@ def audit(
     sent = tiling.paste(attacks.sent[:count])
     teaching = len(sample.paths) - count
     return Audit(tiling, outcomes, sample.paths[:count], attacks.targets, sent, teaching)
+
+
+def _without_near_duplicates(sample: Sample) -> Sample:
+    """As in `train`. It also keeps the attacker from learning on a copy of a target."""
+    repeats = find_near_duplicates([fingerprint(read_photo(p, THUMBNAIL)) for p in sample.pixels])
+    kept = [number for number in range(len(sample.paths)) if number not in repeats]
+    paths, labels = [sample.paths[n] for n in kept], [sample.labels[n] for n in kept]
+    return Sample(sample.pixels[kept], paths, labels)
 
 
 def _list(root: Path) -> list[Labelled]:
