@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw, ImageFont
 FIELDS = ("Family name", "Given name", "Date of birth", "Ward", "Diagnosis", "Signature", "Notes")
 
 
-def form(seed, size=250):
+def form(seed, size=264):
     """The same printed form each time, filled in differently."""
     random, font = np.random.default_rng(seed), ImageFont.load_default(30)
     page = Image.new("RGB", (500, 500), (245, 240, 225))

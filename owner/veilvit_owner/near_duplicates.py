@@ -16,15 +16,15 @@ from veilvit_shared.tiling import Pixels
 THUMBNAIL = 64
 _CANDIDATES, _CANDIDATES_FOR_CROPS = 6, 2
 _CROPS = (1, 0.9, 0.8)
-_LEAST_SHARED_DETAIL = 0.25
+_LEAST_SHARED_DETAIL = 0.4
 _LARGEST_SHIFT = THUMBNAIL // 5
 _LARGEST_COLOUR_CHANGE = 25
 _ALIGNING_STEPS = 7
 # Correlations of detail, before and after lining up.
 _WORTH_A_LOOK = 0.28
-_SAME_SCENE = 0.8
+_SAME_SCENE = 0.88
 # Scans and portraits line up without being copies, and lined up they fill no gaps.
-_SAME_PHOTO = 0.98
+_SAME_PHOTO = 0.96
 
 Floats = NDArray[np.float32]
 
@@ -84,11 +84,10 @@ def _same_scene(first: Pixels, second: Pixels) -> bool:
     overlap = ~np.isnan(moved)
     a, moved = a.ravel()[overlap], moved[overlap]
     likeness = a @ moved / (np.linalg.norm(a) * np.linalg.norm(moved) + 1e-9)
-    if distance < 0.25:
-        return bool(likeness > _SAME_PHOTO)
+    needed = np.interp(distance, (0.3, 1), (_SAME_PHOTO, _SAME_SCENE))
     # One plain shape can be lined up with any other of its kind, so ask for more to match.
     shared_detail = np.sum(a * moved > 0.01) / overlap.size
-    return bool(likeness > _SAME_SCENE and shared_detail > _LEAST_SHARED_DETAIL)
+    return bool(likeness > needed and (distance < 0.2 or shared_detail > _LEAST_SHARED_DETAIL))
 
 
 def _align(moving: Floats, still: Floats, shift: tuple[int, int]) -> tuple[Floats, float]:

@@ -16,10 +16,12 @@ def default_recipe(scheme: Scheme, photos: int, restricted: bool, epochs: int | 
             tile_keep=0.5,
         )
     return Recipe(
-        epochs=epochs or _epochs(photos, least=5, views=10_000),
-        averaging=0.15,
+        epochs=epochs or _epochs(photos, least=4, views=2500),
+        batch_size=16,
+        learning_rate=6e-5,
         label_smoothing=0.1,
-        tile_keep=0.4,
+        tile_keep=0.5,
+        averaging=0.2,
     )
 
 

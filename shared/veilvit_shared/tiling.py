@@ -42,21 +42,22 @@ class Tiling(Message):
         """For a backbone's image and patch size, and photos with this typical short side."""
         if scheme == "paper":
             return cls(scheme=scheme, image_size=image_size, tile=patch, cell=patch)
-        usual = round(image_size / patch / 1.4)
+        most = image_size // patch
+        usual = round(most * 6 / 7)
         # Photos are cropped to whole pixels a cell, which must not cost a tiny one much.
-        grids = (usual, usual + 1, usual - 1, usual + 2)
+        grids = (usual + change for change in (0, 1, -1, 2, -2) if usual + change <= most)
         grid = next((g for g in grids if photo_side % g <= photo_side / 10), usual)
         # The more a photo is enlarged, the smoother it is across a gap of the same width.
         enlargement = min(max(math.log(image_size / min(photo_side, image_size), 7), 0), 1)
-        cell = round(patch * (25 + 7 * enlargement) / 16)
+        cell = round(patch * (22 + 10 * enlargement) / 16)
         return cls(
             scheme=scheme,
             image_size=grid * cell,
             tile=patch,
             cell=cell,
             turned=True,
-            tint=(0.3, 1),
-            grain=4,
+            tint=(0.2, 1),
+            grain=3.5,
         )
 
     @property

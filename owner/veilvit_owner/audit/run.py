@@ -91,7 +91,7 @@ class Audit:
             "best_attack": self.best_attack,
             "verdict": self.verdict,
             "scheme": self.tiling.scheme,
-            "tiling": self.tiling.model_dump(),
+            "tiling": self.tiling.model_dump(mode="json"),
             "images": len(self.paths),
             "teaching_images": self.teaching_photos,
             "attacks": {name: outcome.figures for name, outcome in self.outcomes.items()},
