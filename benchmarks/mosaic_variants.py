@@ -21,7 +21,7 @@ from veilvit_owner.sampling import draw_sample
 from veilvit_shared.backbones import DEFAULT_BACKBONE
 from veilvit_shared.tiling import Tiling
 
-BUDGET = QUICK._replace(photos=800, neighbour_steps=700)
+BUDGET = QUICK._replace(photos=700, targets=60, neighbour_steps=600)
 DEFAULT = Options().tiling()
 BARE = DEFAULT.model_copy(update={"tint": (0, 0), "grain": 0})
 VARIANTS = {

@@ -16,7 +16,7 @@ from veilvit_owner.datasets import Labelled, classes_of, find_dataset
 from veilvit_owner.evaluation import Evaluation, check_classes, evaluate
 from veilvit_owner.options import Options
 from veilvit_owner.owner import Owner
-from veilvit_owner.pictures import sheet
+from veilvit_owner.pictures import SIDE, sheet
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.samples import write_samples
 from veilvit_shared.backbones import DEFAULT_BACKBONE
@@ -48,8 +48,8 @@ def run_demo(
         choices = [Options(scheme=s, backbone=backbone or DEFAULT_BACKBONE) for s in SCHEMES]
         photos, test = _with_test_split(photos, scratch / "held-in")
         out.mkdir(parents=True, exist_ok=True)
-        shown = _one_of_each(test, choices[0].tiling().image_size)
-        columns, evaluations = {"Photo": shown}, {}
+        shown = _one_of_each(test)
+        columns, evaluations = {"Photo": list(shown.values())}, {}
         with (
             local_server(scratch / "server") as (url, token),
             Owner(url, token, scratch / "owner", reporter=reporter) as owner,
@@ -111,10 +111,10 @@ def _with_test_split(photos: Path, held_in: Path) -> tuple[Path, list[Labelled]]
     return held_in, test
 
 
-def _one_of_each(photos: list[Labelled], size: int) -> list[Pixels]:
-    shown: dict[str, Pixels] = {}
+def _one_of_each(photos: list[Labelled]) -> dict[Path, Pixels]:
+    shown: dict[str, tuple[Path, Pixels]] = {}
     for path, label in random.Random(0).sample(photos, len(photos)):
         if label not in shown and len(shown) < _PICTURE_ROWS:
             with suppress(PhotoError):
-                shown[label] = read_photo(path, size)
-    return list(shown.values())
+                shown[label] = path, read_photo(path, SIDE)
+    return dict(shown.values())

@@ -6,18 +6,18 @@ from PIL import Image, ImageDraw, ImageFont
 
 from veilvit_shared.tiling import Pixels
 
-_SIDE, _GAP, _TITLE_HEIGHT = 224, 8, 28
+SIDE, _GAP, _TITLE_HEIGHT = 224, 8, 28
 
 
 def sheet(columns: Mapping[str, Sequence[Pixels]]) -> Image.Image:
-    step = _SIDE + _GAP
+    step = SIDE + _GAP
     rows = max(map(len, columns.values()))
     page = Image.new("RGB", (len(columns) * step + _GAP, rows * step + _TITLE_HEIGHT), "white")
     draw, font = ImageDraw.Draw(page), ImageFont.load_default(16)
     for column, (title, pictures) in enumerate(columns.items()):
         left = _GAP + column * step
-        draw.text((left + _SIDE / 2, _TITLE_HEIGHT / 2), title, "black", font, "mm")
+        draw.text((left + SIDE / 2, _TITLE_HEIGHT / 2), title, "black", font, "mm")
         for row, pixels in enumerate(pictures):
-            picture = Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.NEAREST)
+            picture = Image.fromarray(pixels).resize((SIDE, SIDE), Image.Resampling.NEAREST)
             page.paste(picture, (left, _TITLE_HEIGHT + row * step))
     return page

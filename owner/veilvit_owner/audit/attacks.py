@@ -62,6 +62,8 @@ class Attacks:
         # Attacks 4 to 6 are granted the pixel key. Only `_scored` reads the true places.
         self._tiles, choices = cipher.unkeyed_tiles(self.targets)
         self._true_places = choices.places
+        # With no gaps and many images in one order, there is little to learn.
+        self._neighbour_steps = budget.neighbour_steps // (6 if self._one_order else 1)
 
     def weight_matching(self, public: Weights, model_key: ModelKey) -> Outcome:
         encrypted = encrypt_model(public, model_key)
@@ -110,8 +112,10 @@ class Attacks:
         """Shifted shots bridge the gaps, if tiles are wider than gaps. Copies average the veil."""
         tiling, effort = self._tiling, self._budget.solver
         random, count = np.random.default_rng(0), min(self._budget.bursts, len(self.targets))
+        if self._one_order:  # every photo is the same puzzle
+            count = 1
         model = copy.deepcopy(self._neighbours).requires_grad_()
-        steps, report = self._budget.neighbour_steps // 8, self._progress("Learning from copies")
+        steps, report = max(self._neighbour_steps // 8, 1), self._progress("Learning from copies")
         train_neighbours(self._own, repeated_views.averaged_tiling(tiling), steps, report, model)
         layouts: dict[str, list[tuple[Indices, Indices]]] = defaultdict(list)
         for done, (photo, tiles) in enumerate(zip(self.targets[:count], self._tiles, strict=False)):
@@ -140,9 +144,8 @@ class Attacks:
 
     @cached_property
     def _neighbours(self) -> NeighbourModel:
-        # With no gaps and many images in one order, there is little to learn.
-        steps = self._budget.neighbour_steps // (6 if self._one_order else 1)
-        return train_neighbours(self._own, self._tiling, steps, self._progress("Learning edges"))
+        report = self._progress("Learning edges")
+        return train_neighbours(self._own, self._tiling, self._neighbour_steps, report)
 
     def _scores(self, tiles: Pixels) -> jigsaw.Scores:
         """From all (images, tiles, ...) that share one order."""
