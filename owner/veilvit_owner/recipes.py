@@ -16,11 +16,11 @@ def default_recipe(scheme: Scheme, photos: int, restricted: bool, epochs: int | 
             tile_keep=0.5,
         )
     return Recipe(
-        epochs=epochs or _epochs(photos, least=4, views=2500),
+        epochs=epochs or _epochs(photos, least=4, views=12_000),
         batch_size=16,
-        learning_rate=6e-5,
+        learning_rate=7e-5,
         label_smoothing=0.1,
-        tile_keep=0.5,
+        tile_keep=0.25,
         averaging=0.2,
     )
 
