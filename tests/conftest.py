@@ -35,7 +35,7 @@ def owner(server, tmp_path_factory):
 @pytest.fixture(scope="session")
 def invitation(owner, photos):
     """For a served mosaic model, which tests must leave as it is."""
-    owner.train(photos, name="served", options=Options(backbone=TINY), epochs=3)
+    owner.train(photos, name="served", options=Options(backbone=TINY), epochs=6)
     return owner.invite("served")
 
 

@@ -43,7 +43,7 @@ def run(request, server, photos, tmp_path_factory):
         shutil.copytree(photos, owner.folder / "photos")
         shutil.copytree(photos / "test", client.folder / "queries")
         owner.json(
-            "train", "photos", f"--name={name}", f"--backbone={TINY}", "--epochs=3", *FLAGS[name]
+            "train", "photos", f"--name={name}", f"--backbone={TINY}", "--epochs=6", *FLAGS[name]
         )
         owner.json("invite", name, "--out=invitation")
         shutil.move(owner.folder / "invitation", client.folder)

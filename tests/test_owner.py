@@ -80,14 +80,15 @@ def test_keys_are_never_overwritten(owner, server, invitation, photos, tmp_path)
         pytest.raises(ConflictError, match="keys are not on this machine"),
     ):
         stranger.train(photos, name="served")
-    assert owner.train(photos, name="served", options=OPTIONS, epochs=3) == before[1]
+    assert owner.train(photos, name="served", options=OPTIONS, epochs=6) == before[1]
     assert owner.home.keys("served") == before[0]
 
 
 def test_queries_are_answered_during_training_which_can_be_cancelled(
-    owner, server, invitation, photos, tmp_path
+    owner, server, invitation, photos, tmp_path, request
 ):
     owner.train(photos, name="long", options=OPTIONS, epochs=1000, detach=True)
+    request.addfinalizer(lambda: owner.delete("long"))  # or a failure would hold up the trainer
     wait_for(lambda: owner.status("long").job.progress.seconds_left)
     with Client(invitation) as client:
         assert client.predict(next(photos.glob("test/azure-7/*"))).label == "azure-7"
