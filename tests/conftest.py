@@ -1,13 +1,24 @@
+import random
 import zipfile
+from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import settings
 
 from parties import DATA, TINY, Server, write_photos
-from veilvit_owner import Options, Owner
+from veilvit_owner import Options, Owner, keys
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def seeded(monkeypatch):
+    """The same keys and the same attacker each time, for tests with a statistical threshold."""
+    fixed = SimpleNamespace(SystemRandom=lambda: random.Random(0), token_hex=lambda n: "5e" * n)
+    monkeypatch.setattr(keys, "secrets", fixed)
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,6 @@ import json
 
 import numpy as np
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 from skimage import data
 
@@ -40,9 +37,7 @@ SMALL = Budget(
 )
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("seeded")
 
 
 @functools.cache
@@ -81,7 +76,8 @@ def test_the_score_is_one_for_any_turn_of_the_truth_and_chance_for_a_shuffle():
     assert key_recovered(random.permutation(768), tuple(range(768)), any_turn=True) < 0.02
 
 
-@given(st.integers(0, 7), st.integers(0, 3))
+@pytest.mark.parametrize("number", range(8))
+@pytest.mark.parametrize("side", range(4))
 def test_the_table_of_sides_agrees_with_the_ciphers_turns(number, side):
     def cell(step):
         return 4 + 3 * step[0] + step[1]

@@ -187,7 +187,7 @@ def test_delete_at_the_wrong_server_keeps_the_keys(owner, server, invitation, tm
         assert misled.home.has("elsewhere")
 
 
-def test_the_owner_is_told_when_classes_differ_only_in_layout(server, tmp_path):
+def test_the_owner_is_told_when_classes_differ_only_in_layout(server, tmp_path, seeded):
     """Mosaic throws away where things are, so it can't tell these two classes apart."""
     random, reporter = np.random.default_rng(0), Notes()
     for label in ("cat above", "cat below"):
