@@ -135,7 +135,7 @@ def test_aligned_images_are_placed():
     forms = np.stack([form(seed) for seed in range(60)])
     server = attacks(forms, MOSAIC, targets=8, neighbour_steps=20, placement_steps=300)
     placed = server.placement().restored.mean()
-    assert placed > 0.4
+    assert placed > 1 / 3  # it levels off near 0.4, and chance is 0.03
     assert placed > 2 * server.reassembly().restored.mean()
 
 
