@@ -1,4 +1,5 @@
 import random
+import signal
 import zipfile
 from types import SimpleNamespace
 
@@ -8,6 +9,9 @@ from hypothesis import settings
 
 from parties import DATA, TINY, Server, write_photos
 from veilvit_owner import Options, Owner, keys
+
+# A suite started in the background inherits an ignored Ctrl-C, and would pass that on.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -100,7 +100,7 @@ def test_queries_are_answered_during_training_which_can_be_cancelled(
     following = cli.start("train", "--name=long")
     assert following.stderr.readline().startswith("Epoch 1 of 1000")
     following.send_signal(signal.SIGINT)
-    assert "train --name long" in following.communicate()[1]
+    assert "train --name long" in following.communicate(timeout=60)[1]
     assert cli.json("status", "long")["state"] == "running"
     assert "long" in cli.run("list").stdout
     assert cli.json("cancel", "long")["state"] == "cancelled"
