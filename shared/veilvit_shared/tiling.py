@@ -56,8 +56,8 @@ class Tiling(Message):
             tile=patch,
             cell=cell,
             turned=True,
-            tint=(0.2, 1),
-            grain=3.5,
+            tint=(0.33, round(1 + 0.3 * enlargement, 2)),
+            grain=4,
         )
 
     @property
