@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Passed through the environment, so that any folder name survives the shell.
-export PHOTOS
+export PHOTOS FLOWERS CIFAR10
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint benchmark
 
 install: .venv/installed
 
@@ -22,5 +22,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+benchmark: install
+	$(BIN)/python -m pip install -c constraints.txt -e ".[benchmarks]"
+	$(BIN)/python -m benchmarks.speed "$$FLOWERS" "$$CIFAR10"
+
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2

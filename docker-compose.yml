@@ -17,7 +17,7 @@ services:
     shm_size: 2gb
     init: true
     restart: unless-stopped
-    stop_grace_period: 30s
+    stop_grace_period: 40s
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
 
@@ -46,7 +46,7 @@ services:
         cp -r /keys/samples/test /handover/queries
         for scheme in mosaic paper; do
           veilvit-owner train /keys/samples --name demo-$$scheme --scheme $$scheme \
-            --backbone vit_tiny_patch16_224 --epochs 6
+            --backbone vit_tiny_patch16_224 --epochs 3
           veilvit-owner evaluate demo-$$scheme /keys/samples
           veilvit-owner invite demo-$$scheme --out /handover/$$scheme.invite
         done

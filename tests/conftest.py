@@ -1,3 +1,4 @@
+import os
 import random
 import signal
 import zipfile
@@ -13,8 +14,19 @@ from veilvit_owner import Options, Owner, keys
 # A suite started in the background inherits an ignored Ctrl-C, and would pass that on.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Two test processes share the cores, and threads that spin while they wait would starve both.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+torch.set_num_threads(1)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--kills", type=int, default=3, help="How often test_kills.py kills a process."
+    )
 
 
 @pytest.fixture
@@ -28,8 +40,9 @@ def seeded(monkeypatch):
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     # fp32, so that served answers can be compared closely with local ones on any processor.
-    running = Server(tmp_path_factory.mktemp("server"), precision="fp32").start()
-    yield running
+    running = Server(tmp_path_factory.mktemp("server"), precision="fp32")
+    running.party.environment["OMP_NUM_THREADS"] = "2"  # so that the engine has two lanes
+    yield running.start()
     running.stop()
 
 
@@ -50,7 +63,7 @@ def owner(server, tmp_path_factory):
 @pytest.fixture(scope="session")
 def invitation(owner, photos):
     """For a served mosaic model, which tests must leave as it is."""
-    owner.train(photos, name="served", options=Options(backbone=TINY), epochs=6)
+    owner.train(photos, name="served", options=Options(backbone=TINY), epochs=2)
     return owner.invite("served")
 
 

@@ -1,5 +1,6 @@
 """Real processes and sockets for the tests, and generated photos."""
 
+import hashlib
 import json
 import os
 import re
@@ -14,11 +15,18 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
 TINY = "vit_tiny_patch16_224"
-NETWORK = {"architecture": TINY, "classes": 2, "tiles": 4, "positions": "shared", "pooling": "mean"}
+NETWORK = {
+    "architecture": TINY,
+    "classes": 2,
+    "tiles": 4,
+    "positions": "shared",
+    "pooling": "mean",
+}
 COLOURS = {
     "crimson-kestrel": (200, 50, 50),
     "jade-オオカミ": (50, 190, 70),
@@ -99,10 +107,19 @@ class Server:
     def __init__(self, folder, **settings):
         self.party = Party("server", folder, **settings)
         self.folder, self.data, self.log = folder, folder / "veilvit-data", folder / "server.log"
+        self.url = self.token = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
 
     def start(self, *arguments):
+        """After a stop, on the same port."""
+        port = httpx.URL(self.url).port if self.url else 0
         with self.log.open("w") as log:
-            self.process = self.party.start("serve", "--port=0", *arguments, output=log)
+            self.process = self.party.start("serve", f"--port={port}", *arguments, output=log)
         self.url = wait_for(self._address)[1]
         with suppress(FileNotFoundError):
             self.token = (self.data / "owner-token").read_text().strip()
@@ -116,16 +133,29 @@ class Server:
         self.process.terminate()
         self.process.wait(60)
 
-    def http(self, token=None):
+    def trainer(self):
+        return wait_for(psutil.Process(self.process.pid).children)[0]
+
+    def stored(self):
+        return set(self.data.glob("files/*"))
+
+    def http(self, token=None, verify=False):
         headers = {"Authorization": f"Bearer {token or self.token}"}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        return httpx.Client(
+            base_url=self.url, headers=headers, timeout=120, trust_env=False, verify=verify
+        )
 
 
-def wait_for(condition, seconds=180):
+def put(http, path, content):
+    checksum = hashlib.sha256(content).hexdigest()
+    return http.put(path, content=content, headers={"X-Checksum-SHA256": checksum})
+
+
+def wait_for(condition, seconds=120, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.1)
+        time.sleep(pause)
     return result
 
 

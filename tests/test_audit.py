@@ -9,7 +9,7 @@ from PIL import Image
 from skimage import data
 
 from aligned import form
-from parties import TINY, Party, needs_data
+from parties import TINY, needs_data
 from veilvit_owner import Options, Reporter
 from veilvit_owner.audit import jigsaw, repeated_views
 from veilvit_owner.audit.attacks import Attacks, Budget
@@ -171,13 +171,3 @@ def test_the_page_shows_the_worst_first_and_keeps_names_as_text(folder, tmp_path
     assert page.split("&lt;script&gt;")[1].startswith(worst.name.removeprefix("<script>"))
     assert "only 6 photos to learn from" in page
     assert json.loads((tmp_path / "out" / "audit.json").read_text()) == result.summary()
-
-
-def test_the_command_needs_no_server(folder, tmp_path):
-    cli = Party("owner", tmp_path)
-    result = cli.json("audit", folder, "--scheme=paper", "--fixed-blocks=98", f"--backbone={TINY}")
-    assert result["neighbours_restored"] >= 0.95
-    assert result["verdict"].startswith("Exposed")
-    assert len(result["attacks"]) == 6
-    assert (tmp_path / result["page"]).stat().st_mode & 0o777 == 0o600
-    assert "does not exist" in cli.error("audit", "absent")

@@ -1,13 +1,19 @@
+import re
+import zipfile
 from collections import Counter
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
+from parties import TINY, Party, write_photos
 from veilvit_owner.datasets import find_dataset
 from veilvit_owner.records import parse_path, spell_path
-from veilvit_owner.survey import Surveyed, divide
+from veilvit_owner.selection import divide
+from veilvit_owner.sources import photo_bytes
+from veilvit_owner.survey import Surveyed
 from veilvit_shared.errors import InputError
 
 
@@ -23,7 +29,8 @@ def test_flat_folders_with_subfolders_and_clutter(tmp_path):
     assert labels(tmp_path, *paths, "loose.jpg", "c/1.raw", "veilvit-audit/audit.png") == {
         "train": ["a", "a", "b"]
     }
-    assert find_dataset(tmp_path).passed_over == [tmp_path / "loose.jpg", tmp_path / "c"]
+    strays = [text.partition(":")[0] for text in find_dataset(tmp_path).passed_over]
+    assert strays == [str(tmp_path / "loose.jpg"), str(tmp_path / "c")]
 
 
 def test_splits_in_any_case_inside_an_unpacked_archive(tmp_path):
@@ -51,16 +58,78 @@ def test_a_name_that_is_not_unicode_survives_the_plan():
     assert parse_path(spell_path(path)) == path
 
 
-@given(st.lists(st.integers(3, 60), min_size=2, max_size=5))
-def test_validation_takes_from_every_class_and_never_a_copy(sizes):
-    photos = [
-        Surveyed(
-            path=Path(), label=str(label), sha256=f"{label}-{max(number, 1)}", fingerprint=None
-        )
-        for label, size in enumerate(sizes)
-        for number in range(size)
-    ]
-    train, validation = divide(photos, []).values()
+@given(st.lists(st.lists(st.integers(1, 3), min_size=2, max_size=30), min_size=2, max_size=5))
+def test_validation_takes_from_every_class_and_keeps_copies_on_one_side(classes):
+    photos, copies = [], {}
+    for label, groups in enumerate(classes):
+        for size in groups:
+            first, *others = group = [Surveyed(Path(), str(label), "", None) for _ in range(size)]
+            photos += group
+            copies |= dict.fromkeys(others, first)
+    train, validation = divide(photos, [], copies).values()
     assert Counter(train + validation) == Counter(photos)
-    assert len({p.label for p in train}) == len({p.label for p in validation}) == len(sizes)
-    assert not {p.sha256 for p in train} & {p.sha256 for p in validation}
+    assert len({p.label for p in train}) == len({p.label for p in validation}) == len(classes)
+    assert all((copy in train) == (first in train) for copy, first in copies.items())
+
+
+@pytest.mark.parametrize("wrapper", ["", "./", "My photos/", "a/b/", "windows\\"])
+def test_a_zip_reads_as_its_folder_does(tmp_path, wrapper):
+    members = {"猫/2020/1.JPG": b"one", "7/2.png": b"two", "7/._2.png": b"", "../up/3.jpg": b""}
+    with zipfile.ZipFile(path := tmp_path / "Photos.ZIP", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(wrapper + name, content)
+        archive.writestr("__MACOSX/x/4.jpg", b"")
+    [photos] = find_dataset(path).splits.values()
+    assert [(p.label, photo_bytes(p.path)) for p in photos] == [("7", b"two"), ("猫", b"one")]
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(InputError, match="not a whole zip"):
+        find_dataset(path)
+
+
+def test_a_dry_run_names_the_problems_and_needs_no_server(tmp_path):
+    root = tmp_path / "photos"
+    write_photos(root / "Train", 22, classes={"=big": (200, 50, 50)})
+    write_photos(root / "Train", 2, seed=1, classes={"small": (50, 50, 200)})
+    (root / "TEST" / "small").mkdir(parents=True)
+    Image.open(next(root.glob("Train/small/*"))).resize((200, 188)).save(root / "TEST/small/a.png")
+    (root / "Train" / "small" / "notes.jpg").write_text("no photo")
+    cli = Party("owner", tmp_path)
+    result = cli.json("train", root, "--dry-run", "--scheme=paper", f"--backbone={TINY}")
+    assert result["classes"] == {
+        "=big": {"train": 20, "validation": 2, "test": 0},
+        "small": {"train": 1, "validation": 1, "test": 1},
+    }
+    for problem in (
+        "notes.jpg: It is empty, or not",
+        "across splits.*a.png",
+        "Tiny.*small",
+        "lopsided",
+    ):
+        assert any(re.search(problem, text) for text in result["problems"]), problem
+    assert result["upload_bytes"] == pytest.approx(22.1e6 + 24 * 150_528, rel=0.05)
+    assert Image.open(tmp_path / result["picture"]).width > 3 * 224
+
+
+@pytest.mark.parametrize(
+    ("paths", "cause"),
+    [
+        (("train/cat.1.jpg", "test/1.jpg"), "hold no class folders"),
+        (("cat/train/1.jpg", "cat/test/2.jpg", "dog/train/3.jpg"), "splits of its own"),
+    ],
+)
+def test_test_photos_are_never_taken_for_training_photos(tmp_path, paths, cause):
+    with pytest.raises(InputError, match=cause):
+        labels(tmp_path, *paths)
+
+
+def test_bins_are_ignored_and_other_files_are_named(tmp_path):
+    paths = (
+        "all/a/1.HIF",
+        "all/a/2.dng",
+        "all/b/1.jpg",
+        "all/b/#recycle/2.jpg",
+        "$RECYCLE.BIN/3.jpg",
+    )
+    assert labels(tmp_path, *paths) == {"train": ["a", "b"]}
+    [named] = find_dataset(tmp_path).passed_over
+    assert "2.dng: its name" in named

@@ -2,15 +2,11 @@
 
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
-import timm
-import torch
-from safetensors import safe_open
 from safetensors.numpy import load_file as load_arrays
-from safetensors.torch import load_file
 
 from leaks import files_under, find_leaks, secrets_of
 from parties import TINY, Party, Server, wiretap
@@ -18,7 +14,6 @@ from veilvit_client import Invitation
 from veilvit_owner import Options, Owner
 from veilvit_owner.home import Home
 from veilvit_shared.cipher import Cipher
-from veilvit_shared.photos import read_for
 
 FLAGS = {
     "mosaic": [],
@@ -43,7 +38,7 @@ def run(request, server, photos, tmp_path_factory):
         shutil.copytree(photos, owner.folder / "photos")
         shutil.copytree(photos / "test", client.folder / "queries")
         owner.json(
-            "train", "photos", f"--name={name}", f"--backbone={TINY}", "--epochs=6", *FLAGS[name]
+            "train", "photos", f"--name={name}", f"--backbone={TINY}", "--epochs=2", *FLAGS[name]
         )
         owner.json("invite", name, "--out=invitation")
         shutil.move(owner.folder / "invitation", client.folder)
@@ -68,22 +63,17 @@ def test_the_client_gets_right_answers(run):
     assert (run.evaluation["accuracy"], run.evaluation["images"]) == (1, 9)
 
 
-def test_the_decrypted_model_gives_the_served_answers_in_plain_timm(run):
-    path = run.owner.folder / "plain.safetensors"
-    with safe_open(path, "pt") as file:
-        arguments, classes = (json.loads(file.metadata()[key]) for key in ("timm", "classes"))
-    vit = timm.create_model(**arguments).eval()
-    vit.load_state_dict(load_file(path))
-    cipher = run.keys.cipher
-    images = np.stack([read_for(cipher.tiling, run.client.folder / a["file"]) for a in run.answers])
-    if cipher.tiling.scheme == "mosaic":
-        images = cipher.tiling.paste(cipher.unkeyed_tiles(images)[0])
-    mean, deviation = (torch.tensor(vit.pretrained_cfg[key]) for key in ("mean", "std"))
-    with torch.no_grad():
-        shares = vit(((torch.tensor(images) / 255 - mean) / deviation).permute(0, 3, 1, 2))
-    for answer, row in zip(run.answers, shares.softmax(dim=1).tolist(), strict=True):
+def test_the_documented_example_gives_the_served_answers_in_plain_timm(run, monkeypatch):
+    guide = (Path(__file__).parents[1] / "docs" / "owner.md").read_text()
+    example = guide.rpartition("```python\n")[2].partition("```")[0]
+    monkeypatch.chdir(run.client.folder)
+    shutil.copy(run.owner.folder / "plain.safetensors", "flowers.safetensors")
+    shutil.copy("invitation", "flowers.invite")
+    for answer in run.answers[::3]:
+        shutil.copy(answer["file"], "rose.jpg")
+        exec(example, found := {})
         served = {score["label"]: score["confidence"] for score in answer["top"]}
-        assert served == pytest.approx(dict(zip(classes, row, strict=True)), abs=1e-4)
+        assert served == pytest.approx(found["confidences"], abs=1e-4)
 
 
 def test_encrypt_saves_exactly_what_was_sent(run):
@@ -96,7 +86,7 @@ def test_encrypt_saves_exactly_what_was_sent(run):
 def test_nothing_secret_reaches_the_server(run, server, photos):
     seen = [*run.traffic, *files_under(server.folder)]
     assert sum(map(len, run.traffic)) > 40e6  # the model, there and back
-    assert len(list(server.data.rglob("train-*.safetensors"))) == 1
+    assert len(server.stored()) == 4  # two sets of weights, and two shards
     assert find_leaks(secrets_of(run.keys, sorted(photos.rglob("*.jpg"))), seen) == set()
 
 

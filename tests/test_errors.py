@@ -49,6 +49,7 @@ def test_an_empty_or_missing_folder(cli, tmp_path):
     (tmp_path / "empty").mkdir()
     assert "no photos" in cli.error("train", "empty", "--name=m")
     assert "does not exist" in cli.error("train", "absent", "--name=m")
+    assert "does not exist" in cli.error("audit", "absent")
 
 
 def test_a_single_class(cli, tmp_path):

@@ -7,22 +7,37 @@ from parties import Party, tcp_server
 from veilvit_client import Client, Invitation
 from veilvit_owner import Options, Owner
 from veilvit_owner.keys import make_keys
-from veilvit_shared.errors import BadReplyError, InputError
+from veilvit_shared import connection
+from veilvit_shared.errors import BadReplyError, BusyError, InputError, UnreachableError
 
 
 def replying(body, status="200 OK", headers="", endless=False):
-    def handle(connection):
-        connection.recv(2**20)
-        connection.sendall(
-            f"HTTP/1.1 {status}\r\n{headers}Connection: close\r\n\r\n".encode() + body
-        )
+    def handle(peer):
+        peer.recv(2**20)
+        peer.sendall(f"HTTP/1.1 {status}\r\n{headers}Connection: close\r\n\r\n".encode() + body)
         for _ in range(1000 * endless):
-            connection.sendall(b" " * 2**20)
-        connection.shutdown(1)
-        while connection.recv(2**20):
+            peer.sendall(b" " * 2**20)
+        peer.shutdown(1)
+        while peer.recv(2**20):
             pass
 
     return tcp_server(handle)
+
+
+def in_turn(*replies):
+    """A server that gives each connection the next reply. An empty one is a hang-up."""
+    remaining = list(replies)
+
+    def handle(peer):
+        peer.recv(2**20)
+        peer.sendall(remaining.pop(0))
+
+    return tcp_server(handle)
+
+
+def response(status, body):
+    head = f"HTTP/1.1 {status} X\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+    return (head + body).encode()
 
 
 def scores(data, shape):
@@ -70,3 +85,28 @@ def test_a_download_that_is_not_the_model_leaves_no_file(owner, invitation, tmp_
 def test_a_token_is_not_sent_over_plain_http_beyond_loopback():
     with pytest.raises(InputError, match="--allow-http"):
         Owner("http://server.invalid:8420", "t")
+
+
+def test_headers_that_never_end(tmp_path):
+    def handle(peer):
+        while True:
+            peer.sendall(b"HTTP/1.1 100 Continue\r\n\r\n" * 100)
+
+    with (
+        tcp_server(handle) as url,
+        Owner(url, "t", tmp_path) as owner,
+        pytest.raises(BadReplyError, match="never end"),
+    ):
+        owner.models()
+
+
+def test_a_busy_or_restarting_server_is_tried_again_for_a_while(tmp_path, monkeypatch):
+    busy = response(503, '{"error": "Busy.", "code": "busy"}')
+    replies = (response(502, "<html>"), b"", busy, response(200, '{"models": []}'), b"", busy)
+    with in_turn(*replies) as url, Owner(url, "t", tmp_path) as owner:
+        assert owner.models() == []
+        with pytest.raises(UnreachableError):  # it may have been acted on, so it is not repeated
+            owner.cancel("m")
+        monkeypatch.setattr(connection, "RETRY_SECONDS", 0)
+        with pytest.raises(BusyError):
+            owner.models()

@@ -156,7 +156,8 @@ def test_encrypted_fine_tuning_is_the_encrypted_form_of_plain_fine_tuning():
     def tuned(weights, tiles):
         examples = Examples(tiles, np.array([0, 1] * 3))
         network = TileNetwork(spec, {name: t.clone() for name, t in weights.items()})
-        return fine_tune(network, examples, examples, recipe, FP32)[0]
+        fine_tune(network, examples, examples, recipe, FP32)
+        return network.cpu().state_dict()
 
     plainly = tuned(start, PAPER.cut(images).reshape(6, 196, 768))
     secretly = tuned(encrypt_model(start, model_key), cipher.encrypt(images))

@@ -14,7 +14,7 @@ import veilvit_client
 import veilvit_owner
 from parties import TINY, Party, wait_for, wiretap, write_photos
 from veilvit_client import Client
-from veilvit_owner import Options, Owner, Reporter, preparation
+from veilvit_owner import Options, Owner, Reporter, sharding
 from veilvit_owner.options import PAPER_WARNING
 from veilvit_owner.remote import Remote
 from veilvit_shared.errors import (
@@ -43,19 +43,20 @@ def test_the_public_names():
 
 def test_an_interrupted_upload_resumes_with_the_same_keys(owner, tmp_path, monkeypatch):
     folder = write_photos(tmp_path / "photos", 4)
-    monkeypatch.setattr(preparation, "_SHARD_BYTES", 300_000)
-    sent, upload_shard = [], Remote.upload_shard
+    monkeypatch.setattr(sharding, "_SHARD_BYTES", 300_000)
+    sent, mended, upload_shard = [], False, Remote.upload_shard
 
     def flaky(remote, name, split, number, shard):
         assert owner.home.has(name)
         sent.append((split, number))
-        if len(sent) == 2:
+        if len(sent) > 1 and not mended:
             raise UnreachableError("The cable came out.")
         upload_shard(remote, name, split, number, shard)
 
     monkeypatch.setattr(Remote, "upload_shard", flaky)
     with pytest.raises(UnreachableError):
         owner.train(folder, name="resumed", options=OPTIONS, epochs=1)
+    mended = True
     keys = (owner.home.folder("resumed") / "keys.json").read_bytes()
     moved = folder.rename(tmp_path / "moved")
     with pytest.raises(InputError, match="changed or gone"):
@@ -80,7 +81,7 @@ def test_keys_are_never_overwritten(owner, server, invitation, photos, tmp_path)
         pytest.raises(ConflictError, match="keys are not on this machine"),
     ):
         stranger.train(photos, name="served")
-    assert owner.train(photos, name="served", options=OPTIONS, epochs=6) == before[1]
+    assert owner.train(photos, name="served", options=OPTIONS, epochs=2) == before[1]
     assert owner.home.keys("served") == before[0]
 
 
@@ -98,7 +99,7 @@ def test_queries_are_answered_during_training_which_can_be_cancelled(
     home = owner.home.folder("long").parents[1]
     cli = Party("owner", tmp_path, server=server.url, token=server.token, home=home)
     following = cli.start("train", "--name=long")
-    assert following.stderr.readline().startswith("Epoch 1 of 1000")
+    assert following.stderr.readline().startswith("Epoch 0 of 1000")
     following.send_signal(signal.SIGINT)
     assert "train --name long" in following.communicate(timeout=60)[1]
     assert cli.json("status", "long")["state"] == "running"
@@ -109,13 +110,13 @@ def test_queries_are_answered_during_training_which_can_be_cancelled(
 
 
 def test_a_failed_job_names_its_cause_and_the_served_model_stays(owner, server, photos):
-    before = set(server.data.rglob("train-*"))
+    before = server.stored()
     owner.train(photos, name="damaged", options=OPTIONS, epochs=1)
-    [shard] = set(server.data.rglob("train-*")) - before
-    shard.unlink()
+    min(server.stored() - before, key=lambda path: path.stat().st_size).unlink()  # a shard
     with pytest.raises(TrainingError, match="failed: FileNotFoundError"):
         owner.train(name="damaged", epochs=2)
     assert owner.evaluate("damaged", photos).images == 9
+    assert owner.status("damaged").served_version == 1
 
 
 def test_delete_clears_the_server_and_a_stale_key_is_refused(owner, server, photos, tmp_path):

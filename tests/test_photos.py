@@ -1,12 +1,16 @@
 import io
+import re
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
+import png
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 from skimage import data
 
 from parties import needs_data
@@ -59,6 +63,18 @@ def test_a_mistyped_exif_tag_does_not_matter():
     assert difference(saved(CAT, "JPEG", exif=exif), CAT.rotate(180)) < 4
 
 
+@pytest.mark.parametrize("exif", [b"Exif\0\0II*\0", b"Exif\0\0" + bytes(20)])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+def test_damaged_exif_does_not_matter(kind, exif):
+    assert difference(saved(CAT, kind, exif=exif, dpi=(72, 72)), CAT) < 4
+
+
+def test_a_deep_tiff_whose_white_is_zero():
+    grey = np.asarray(CAT.convert("L"))
+    tifffile.imwrite(file := io.BytesIO(), (255 - grey) * np.uint16(257), photometric="miniswhite")
+    assert difference(file.getvalue(), grey) == 0
+
+
 def test_cmyk_deep_and_transparent_images():
     grey = np.asarray(CAT.convert("L"))
     assert difference(saved(CAT.convert("CMYK"), "JPEG"), CAT) < 4
@@ -66,6 +82,36 @@ def test_cmyk_deep_and_transparent_images():
         deep = Image.fromarray((grey * (white / 255)).round().astype(np.uint16))
         assert difference(saved(deep), grey) == 0
     assert read_photo(saved(Image.new("RGBA", (9, 9))), 4).min() == 255
+
+
+@pytest.mark.parametrize("white", [255, 4095, 65535])
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "deflated TIFF"])
+def test_sixteen_bit_colour(white, kind):
+    deep, file = (np.asarray(CAT) * (white / 255)).round().astype(np.uint16), io.BytesIO()
+    if kind == "PNG":
+        png.from_array(deep.reshape(len(deep), -1), "RGB;16").write(file)
+    else:
+        tifffile.imwrite(file, deep, compression=None if kind == "TIFF" else "zlib")
+    assert difference(file.getvalue(), CAT) < 0.6
+
+
+def test_a_colour_profile_is_applied():
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    red_for_blue = re.sub(
+        b"[rb]XYZ", lambda tag: b"bXYZ" if tag[0] == b"rXYZ" else b"rXYZ", profile
+    )
+    swapped = Image.fromarray(np.asarray(CAT)[..., ::-1])
+    assert difference(swapped, CAT) > 20
+    for kind in ("PNG", "JPEG", "TIFF", "WEBP"):
+        assert difference(saved(swapped, kind, icc_profile=red_for_blue), CAT) < 4
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_heic(orientation):
+    """The files hold scikit-image's cat at 192 px, and were written by pillow-heif."""
+    assert (
+        difference(Path(__file__).with_name(f"cat-{orientation}.heic"), CAT.resize((192, 128))) < 4
+    )
 
 
 def test_a_large_jpeg_is_read_as_its_lossless_twin():
@@ -93,6 +139,14 @@ def test_a_damaged_file_gives_pixels_or_a_photo_error(kind, choices):
         assert pixels.shape == (8, 8, 3)
 
 
+def clean_twin(path):
+    """Decoded by another library, and laid on white."""
+    width, height, rows, info = png.Reader(filename=path).asRGBA()
+    values = np.array(list(rows)).reshape(height, width, 4) / (2 ** info["bitdepth"] - 1)
+    colour, alpha = values[..., :3], values[..., 3:]
+    return (255 * (colour * alpha + 1 - alpha)).round().astype(np.uint8)
+
+
 @needs_data("formats.zip")
 def test_real_files_of_every_kind(unpack):
     upright = unpack("formats") / "exif" / "Landscape_1.jpg"
@@ -101,4 +155,4 @@ def test_real_files_of_every_kind(unpack):
     for path in find_photos(unpack("formats") / "png"):
         if path.name.startswith("x"):  # PngSuite's damaged files
             continue
-        assert read_photo(path, 32).std() > 0 or path.name.startswith("s01"), path.name
+        assert difference(path, clean_twin(path)) < 1, path.name

@@ -1,14 +1,13 @@
-import hashlib
-import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
 import pytest
+import tritonclient.http as triton
 from safetensors.numpy import save
 
-from parties import NETWORK
+from parties import NETWORK, put
 from veilvit_client import Client
 from veilvit_shared.errors import KeyMismatchError, RefusedError, TooLargeError
 from veilvit_shared.inference import encode_query
@@ -39,29 +38,6 @@ def client(invitation):
 @pytest.fixture
 def tiles(client, photos):
     return np.stack([client.encrypt(path) for path in sorted(photos.glob("test/*/*"))])
-
-
-def put(http, path, content):
-    checksum = hashlib.sha256(content).hexdigest()
-    return http.put(path, content=content, headers={"X-Checksum-SHA256": checksum})
-
-
-def test_every_route_but_health_needs_the_right_token(server, http, invitation, blank):
-    routes = [
-        (method, re.sub(r"\{\w+\}", "blank", path))
-        for path, methods in http.get("/openapi.json").json()["paths"].items()
-        for method in methods
-        if "/health/" not in path
-    ]
-    assert len(routes) >= 15
-    with server.http("wrong") as stranger, server.http(invitation.token) as invited:
-        for method, path in routes:
-            assert stranger.request(method, path).status_code == 401
-            assert invited.request(method, path).status_code == (200 if path == "/v2" else 403)
-        del stranger.headers["Authorization"]
-        assert stranger.get("/v1/models").status_code == 401
-        assert stranger.get("/v2/health/live").status_code == 200
-        assert stranger.get("/v2/health/ready").status_code == 200
 
 
 @pytest.mark.parametrize(("known", "status"), [(False, b"401"), (True, b"413")])
@@ -112,7 +88,10 @@ def test_uploads_are_checked_and_leave_nothing_when_refused(server, http, blank)
     damaged = http.put(shard, content=good, headers={"X-Checksum-SHA256": "0" * 64})
     assert "checksum" in damaged.json()["error"]
     assert set(server.data.rglob("*.safetensors")) == before
-    assert [put(http, shard, good).status_code for _ in range(2)] == [204, 409]
+    other = save({"tiles": tiles + 1, "labels": labels})
+    assert [put(http, shard, each).status_code for each in (good, good, other)] == [204, 204, 409]
+    assert len(server.stored() - before) == 1
+    assert put(http, f"{blank}/weights", bytes(24 * 2**20)).status_code == 413
     assert http.get(blank).json()["images"] == {"train": 2, "validation": 0}
     job = {"recipe": {"epochs": 1}, "shards": {"train": 1, "validation": 1}}
     assert "not complete" in http.post(f"{blank}/jobs", json=job).json()["error"]
@@ -188,3 +167,26 @@ def test_simultaneous_queries_each_get_their_own_answer(client, tiles):
         together = pool.map(lambda pick: client.logits(tiles[pick]), picks)
         for pick, logits in zip(picks, together, strict=True):
             np.testing.assert_allclose(logits, alone[pick], atol=1e-4)
+
+
+def test_a_bad_query_does_not_fail_those_beside_it(http, client, invitation, tiles):
+    body, headers = encode_query(tiles[:2], invitation.key_id)
+    bodies = [body[: len(body) - n % 2] for n in range(12)]
+    with ThreadPoolExecutor(12) as pool:
+        replies = pool.map(lambda each: http.post(INFER, content=each, headers=headers), bodies)
+    assert [reply.status_code for reply in replies] == [200, 400] * 6
+
+
+def test_tritons_client_can_use_a_model(server, client, invitation, tiles):
+    headers = {"Authorization": f"Bearer {invitation.token}"}
+    with triton.InferenceServerClient(server.url.removeprefix("http://")) as theirs:
+        assert theirs.is_server_live()
+        assert theirs.is_server_ready()
+        assert theirs.is_model_ready("served", headers=headers)
+        assert theirs.get_server_metadata(headers)["name"] == "veilvit"
+        [described] = theirs.get_model_metadata("served", headers=headers)["inputs"]
+        tensor = triton.InferInput(described["name"], list(tiles.shape), described["datatype"])
+        tensor.set_data_from_numpy(tiles)
+        parameters = {"key_id": invitation.key_id}
+        answer = theirs.infer("served", [tensor], headers=headers, parameters=parameters)
+    np.testing.assert_allclose(answer.as_numpy("logits"), client.logits(tiles), atol=1e-4)

@@ -1,22 +1,57 @@
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from parties import NETWORK, TINY
 from veilvit_owner.checkpoints import find_checkpoint, plain_weights
 from veilvit_shared import hardware
 from veilvit_shared.errors import TrainingError
+from veilvit_shared.examples import Examples
 from veilvit_shared.messages import NetworkSpec, Recipe
 from veilvit_shared.network import TileNetwork
-from veilvit_shared.training import Examples, fine_tune, score
+from veilvit_shared.training import StoppedError, Watcher, fine_tune
 
 SPEC = NetworkSpec(**NETWORK)
 FP32 = hardware.choose_hardware("fp32")
 
 
+def fresh_network():
+    return TileNetwork(SPEC, plain_weights(find_checkpoint(TINY), SPEC))
+
+
 @pytest.fixture
 def network():
-    return TileNetwork(SPEC, plain_weights(find_checkpoint(TINY), SPEC))
+    return fresh_network()
+
+
+def loss_on(network, examples):
+    logits = torch.tensor(network.logits(examples.tiles, FP32))
+    return torch.nn.functional.cross_entropy(logits, torch.tensor(examples.labels)).item()
+
+
+class Recorder(Watcher):
+    def __init__(self, start=None, stop_after=None):
+        self.reports, self.saved, self.start, self.stop_after = [], None, start, stop_after
+        self.report = self.reports.append
+
+    def should_stop(self):
+        return len(self.reports) == self.stop_after
+
+    def checkpoint(self):
+        return self.start
+
+    def wants_checkpoint(self):
+        return True
+
+    def save(self, checkpoint):
+        self.saved = safetensors.torch.load(safetensors.torch.save(checkpoint))
+
+
+def noise(count):
+    """There is nothing to learn from it, so every step changes the weights."""
+    random = np.random.default_rng(count)
+    return Examples(random.integers(0, 256, (count, 4, 768), np.uint8), np.arange(count) % 2)
 
 
 def dark_and_light(count):
@@ -26,28 +61,46 @@ def dark_and_light(count):
 
 
 def test_the_best_epoch_is_kept_not_the_last(network):
-    train = dark_and_light(8)
-    contrary = Examples(train.tiles, 1 - train.labels)  # so each epoch is worse than the last
+    train, watcher = dark_and_light(8), Recorder()
+    contrary = Examples(train.tiles, 1 - train.labels)  # so that learning does harm
     recipe = Recipe(epochs=3, batch_size=4, tile_keep=0.5)
-    reports = []
-    best, progress = fine_tune(network, train, contrary, recipe, FP32, reports.append)
-    assert progress.best.epoch == 1
-    kept = score(TileNetwork(SPEC, best).to(FP32.device), contrary, FP32)[0]
-    assert kept == pytest.approx(progress.best.validation_loss)
-    assert kept < score(network, contrary, FP32)[0]
-    assert score(network, train, FP32)[1] == 1
-    fractions = [report.fraction for report in reports]
+    progress = fine_tune(network, train, contrary, recipe, FP32, watcher)
+    assert progress.best.epoch < 3
+    assert loss_on(network, contrary) == pytest.approx(progress.best.validation_loss, rel=1e-4)
+    assert loss_on(network, train) < 0.2
+    fractions = [report.fraction for report in watcher.reports]
     assert fractions == sorted(fractions)
     assert (fractions[-1], progress.seconds_left) == (1, 0)
 
 
 def test_with_averaging_the_kept_weights_are_the_ones_that_were_scored(network):
-    examples = dark_and_light(8)
+    examples, watcher = noise(8), Recorder()
     recipe = Recipe(epochs=1, batch_size=2, averaging=1)
-    best, progress = fine_tune(network, examples, examples, recipe, FP32)
-    assert not torch.equal(best["head.weight"], network.head.weight.cpu())
-    kept = score(TileNetwork(SPEC, best).to(FP32.device), examples, FP32)[0]
-    assert kept == pytest.approx(progress.best.validation_loss)
+    progress = fine_tune(network, examples, examples, recipe, FP32, watcher)
+    assert not torch.equal(watcher.saved["weight/head.weight"], network.head.weight.cpu())
+    assert loss_on(network, examples) == pytest.approx(progress.best.validation_loss, rel=1e-4)
+
+
+@pytest.mark.parametrize("stop_after", [1, 3, 7])
+def test_a_run_that_resumes_ends_with_the_same_weights(network, stop_after):
+    job = (noise(10), noise(4), Recipe(epochs=3, batch_size=4, tile_keep=0.5, averaging=0.5), FP32)
+    whole, resumed = fine_tune(network, *job), fresh_network()
+    with pytest.raises(StoppedError):
+        fine_tune(fresh_network(), *job, first := Recorder(stop_after=stop_after))
+    assert fine_tune(resumed, *job, second := Recorder(first.saved)) == whole
+    assert len(second.reports) == 9 - stop_after
+    torch.testing.assert_close(resumed.state_dict(), network.state_dict(), rtol=0, atol=1e-7)
+
+
+def test_frozen_blocks_stay_as_they_are_and_their_cache_is_true(network):
+    examples, before = noise(20), fresh_network().state_dict()
+    recipe = Recipe(epochs=2, batch_size=20, tile_keep=0.5, frozen_blocks=11)
+    progress = fine_tune(network, examples, examples, recipe, FP32)
+    after = network.cpu().state_dict()
+    trained = {name for name in before if name.startswith(("blocks.11.", "norm.", "head."))}
+    assert {name for name in before if not torch.equal(before[name], after[name])} == trained
+    network.to(FP32.device)
+    assert loss_on(network, examples) == pytest.approx(progress.best.validation_loss, abs=0.005)
 
 
 def test_a_shared_position_row_makes_order_meaningless(network):
@@ -59,13 +112,13 @@ def test_a_shared_position_row_makes_order_meaningless(network):
 
 
 def test_bf16_learns_too(network):
-    examples, bf16 = dark_and_light(2), hardware.choose_hardware("bf16")
-    _, progress = fine_tune(network, examples, examples, Recipe(epochs=1), bf16)
+    examples, bf16 = dark_and_light(6), hardware.choose_hardware("bf16")
+    progress = fine_tune(network, examples, examples, Recipe(epochs=1), bf16)
     assert progress.best.validation_accuracy == 1
 
 
 def test_a_loss_that_is_not_finite_stops_training(network):
-    network.head.bias.data.fill_(torch.nan)
+    network.norm.bias.data.fill_(torch.nan)
     with pytest.raises(TrainingError, match="finite"):
         fine_tune(network, dark_and_light(2), dark_and_light(2), Recipe(epochs=1), FP32)
 

@@ -1,7 +1,19 @@
 """Query a veilvit model. Photos are encrypted here, and torch is not needed."""
 
-from veilvit_client.client import Client, Prediction, Score
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from veilvit_shared.errors import PhotoError, VeilvitError
-from veilvit_shared.invitation import Invitation
+
+if TYPE_CHECKING:
+    from veilvit_client.client import Client, Prediction, Score
+    from veilvit_shared.invitation import Invitation
 
 __all__ = ["Client", "Invitation", "PhotoError", "Prediction", "Score", "VeilvitError"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded late, so that the command can first make loading quick.
+    if name not in __all__:
+        raise AttributeError(name)
+    return getattr(import_module("veilvit_client.client"), name)

@@ -1,8 +1,11 @@
 """The `veilvit-client` command."""
 
-import dataclasses
+import io
 import json
+import sys
+import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +14,10 @@ import typer
 from safetensors.numpy import save
 
 from veilvit_client.client import Client, Prediction
+from veilvit_client.output import Format, lines
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.files import refuse_existing, write_private
-from veilvit_shared.photos import find_photos
+from veilvit_shared.photos import NOT_A_PHOTO, find_files, is_photo
 from veilvit_shared.terminal import printable
 
 app = typer.Typer(
@@ -26,6 +30,13 @@ app = typer.Typer(
 Photos = Annotated[list[Path], typer.Argument(help="Photos, or folders of them.")]
 Invite = Annotated[Path, typer.Option(help="The file from `veilvit-owner invite`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AllowHttp = Annotated[
+    bool,
+    typer.Option(
+        "--allow-http", envvar="VEILVIT_ALLOW_HTTP", help="Allow plain HTTP beyond loopback."
+    ),
+]
+_FILES_FOR_A_BAR = 20
 
 
 @app.command()
@@ -33,26 +44,58 @@ def predict(
     photos: Photos,
     invite: Invite,
     top: Annotated[int, typer.Option(min=1, help="How many classes to show.")] = 3,
-    as_json: AsJson = False,
-    allow_http: Annotated[
-        bool,
-        typer.Option(
-            "--allow-http", envvar="VEILVIT_ALLOW_HTTP", help="Allow plain HTTP beyond loopback."
-        ),
-    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    allow_http: AllowHttp = False,
 ) -> None:
     """Classify photos, a line each. The exit status is 1 if any could not be read.
 
-    Example: veilvit-client predict --invite flowers.invite rose.jpg holiday/
+    Example: veilvit-client predict --invite flowers.invite rose.jpg holiday/ --csv > answers.csv
     """
-    files = list(_files(photos))
-    width = max(len(printable(str(file))) for file in files)
-    unreadable = False
+    if as_json and as_csv:
+        raise InputError("--json and --csv can't both be printed.", "Choose one.")
+    files, unreadable = list(_files(photos)), 0
+
+    def results(client: Client) -> Iterator[tuple[Path, Prediction | PhotoError]]:
+        nonlocal unreadable
+        for file, result in zip(_tracked(files), client.predict_many(files, top=top), strict=True):
+            unreadable += isinstance(result, PhotoError)
+            yield file, result
+
+    form: Format = "json" if as_json else "csv" if as_csv else "table"
+    if as_csv and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     with Client(invite, allow_http=allow_http) as client:
-        for file, result in zip(files, client.predict_many(files, top=top), strict=True):
-            unreadable |= isinstance(result, PhotoError)
-            print(_json_line(file, result) if as_json else _row(file, width, result), flush=True)
-    raise typer.Exit(int(unreadable))
+        for line in lines(form, results(client), files, min(top, len(client.invitation.classes))):
+            print(line, flush=True)
+    if unreadable:
+        sys.exit(f"{unreadable} of {len(files)} files could not be read.")
+
+
+@app.command()
+def ui(
+    invite: Invite,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 0,
+    browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
+    allow_http: AllowHttp = False,
+) -> None:
+    """Open a local page that shows each photo beside what was sent, and the answer.
+
+    Example: veilvit-client ui --invite flowers.invite
+    """
+    import webbrowser
+
+    from veilvit_client.ui import PageServer
+
+    with (
+        suppress(KeyboardInterrupt),
+        Client(invite, allow_http=allow_http) as client,
+        PageServer(client, port) as page,
+    ):
+        print(f"The page is at {page.url} until you press Ctrl-C.", flush=True)
+        if browser:  # some browsers don't return until they are closed
+            threading.Thread(target=webbrowser.open, args=(page.url,), daemon=True).start()
+        page.serve_forever()
 
 
 @app.command()
@@ -84,21 +127,24 @@ def encrypt(
 
 def _files(paths: list[Path]) -> Iterator[Path]:
     for path in paths:
-        files = list(find_photos(path)) if path.is_dir() else [path]
+        found = list(find_files(path)) if path.is_dir() else []
+        files = [file for file in found if is_photo(file.name)] if path.is_dir() else [path]
+        if others := [file for file in found if not is_photo(file.name)]:
+            more = f" The same goes for {len(others) - 1} more." * (len(others) > 1)
+            print(printable(f"Skipped {others[0]}: {NOT_A_PHOTO}{more}"), file=sys.stderr)
         if not files:
             raise InputError(f"There are no photos in {path}.", "Check the folder's name.")
         yield from files
 
 
-def _json_line(file: Path, result: Prediction | PhotoError) -> str:
-    if isinstance(result, PhotoError):
-        return json.dumps({"file": str(file), "error": str(result)})
-    return json.dumps({"file": str(file), **dataclasses.asdict(result)})
+def _tracked(files: list[Path]) -> Iterator[Path]:
+    """With a progress bar, where there is a terminal and enough to wait for."""
+    if len(files) < _FILES_FOR_A_BAR or not sys.stderr.isatty():
+        yield from files
+        return
+    from rich.console import Console
+    from rich.progress import Progress
 
-
-def _row(file: Path, width: int, result: Prediction | PhotoError) -> str:
-    if isinstance(result, PhotoError):
-        answer = f"error: {result}"
-    else:
-        answer = "  ".join(f"{score.label} {score.confidence:.1%}" for score in result.top)
-    return f"{printable(str(file)):{width}}  {printable(answer)}"
+    console = Console(stderr=True, soft_wrap=True)
+    with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+        yield from bar.track(files, description="Classifying")

@@ -13,6 +13,7 @@ from veilvit_shared import inference
 from veilvit_shared.connection import Connection
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.invitation import Invitation
+from veilvit_shared.parallel import in_parallel
 from veilvit_shared.photos import Photo, read_each, read_for
 from veilvit_shared.tiling import Pixels
 
@@ -37,9 +38,14 @@ class Client:
 
     def __init__(self, invitation: Invitation | str | Path, *, allow_http: bool = False) -> None:
         if not isinstance(invitation, Invitation):
-            invitation = Invitation.load(Path(invitation))
+            invitation = Invitation.load(invitation)
         self.invitation = invitation
-        self._connection = Connection(invitation.server, invitation.token, allow_http=allow_http)
+        self._connection = Connection(
+            invitation.server,
+            invitation.token,
+            allow_http=allow_http,
+            authority=invitation.authority,
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -56,18 +62,27 @@ class Client:
         return cipher.encrypt(read_for(cipher.tiling, photo)[None])[0]
 
     def predict(self, photo: Photo, *, top: int = 3) -> Prediction:
-        return self._name(self.logits(self.encrypt(photo)[None])[0], top)
+        return self.name(self.logits(self.encrypt(photo)[None])[0], top)
 
     def predict_many(
         self, photos: Iterable[Photo], *, top: int = 3
     ) -> Iterator[Prediction | PhotoError]:
         """One result for each photo, in order. An unreadable photo yields its error."""
-        encrypted = read_each(self.encrypt, photos)
-        while batch := list(itertools.islice(encrypted, _BATCH_IMAGES)):
+        return self.predict_encrypted(read_each(self.encrypt, photos), top=top)
+
+    def predict_encrypted(
+        self, encrypted: Iterable[Pixels | PhotoError], *, top: int = 3
+    ) -> Iterator[Prediction | PhotoError]:
+        """The same for what `encrypt` gave. Two batches are under way, so no side waits."""
+
+        def ask(batch: list[Pixels | PhotoError]) -> list[Prediction | PhotoError]:
             readable = [tiles for tiles in batch if not isinstance(tiles, PhotoError)]
             rows = iter(self.logits(np.stack(readable)) if readable else ())
-            for tiles in batch:
-                yield tiles if isinstance(tiles, PhotoError) else self._name(next(rows), top)
+            return [t if isinstance(t, PhotoError) else self.name(next(rows), top) for t in batch]
+
+        remaining = iter(encrypted)
+        batches = iter(lambda: list(itertools.islice(remaining, _BATCH_IMAGES)), [])
+        return itertools.chain.from_iterable(in_parallel(ask, batches, threads=2))
 
     def logits(self, tiles: Pixels) -> NDArray[np.float32]:
         """Scores for encrypted (images, tiles, values), in the order of `invitation.classes`."""
@@ -90,7 +105,8 @@ class Client:
             raise self._connection.bad_reply(str(error)) from None
         return logits
 
-    def _name(self, logits: NDArray[np.float32], top: int) -> Prediction:
+    def name(self, logits: NDArray[np.float32], top: int = 3) -> Prediction:
+        """One row of `logits`, as classes and confidences."""
         odds = np.exp(logits.astype(np.float64) - logits.max())
         shares = odds / odds.sum()
         ranked = np.argsort(-shares, kind="stable")[: max(top, 1)]

@@ -1,6 +1,5 @@
-"""Finding labelled photos in a folder of class folders, flat or divided into splits."""
+"""Finding labelled photos: in class folders, flat or in splits, in a zip of them, or in a CSV."""
 
-import hashlib
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,23 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from veilvit_owner import label_files, sources
+from veilvit_owner.label_files import SPLIT_NAMES
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.messages import MAX_CLASSES
 from veilvit_shared.parallel import Result, in_parallel
-from veilvit_shared.photos import find_photos, is_clutter, is_photo
+from veilvit_shared.photos import NOT_A_PHOTO, is_photo
 
-_SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "test": "test",
-    "testing": "test",
-}
-_PATHS_NAMED = 10
-LAYOUT_HINT = "Give each class a folder of photos, such as photos/cat/ and photos/dog/."
+LAYOUT_HINT = (
+    "Give a folder or zip with a folder for each class, such as photos/cat/ and photos/dog/, "
+    "or a CSV of file and label."
+)
 
 
 class Labelled(NamedTuple):
@@ -34,83 +28,69 @@ class Labelled(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
-    root: Path
+    source: Path
     splits: dict[str, list[Labelled]]  # a flat folder is all "train"
-    passed_over: list[Path]  # photos in no class, and folders with no place or no photos
+    passed_over: list[str]  # each with its reason
 
     def report_passed_over(self, reporter: Reporter) -> None:
-        for path in self.passed_over[:_PATHS_NAMED]:
-            reporter.warn(
-                f"Left out {path}: it is not a class folder with photos in a known format."
-            )
-        if len(self.passed_over) > _PATHS_NAMED:
-            reporter.warn(f"Left out {len(self.passed_over) - _PATHS_NAMED} more like those.")
+        reporter.warn_of_each([f"Left out {what}" for what in self.passed_over])
 
     def for_training(self) -> tuple[list[Labelled], list[Labelled]]:
         """Training photos, and validation photos where the folder has its own."""
         if "train" not in self.splits:
-            raise InputError(f"{self.root} has no photos under train/.", LAYOUT_HINT)
+            raise InputError(f"{self.source} has no training photos.", LAYOUT_HINT)
         return self.splits["train"], self.splits.get("validation", [])
 
     def for_testing(self) -> list[Labelled]:
         return next(self.splits[s] for s in ("test", "validation", "train") if s in self.splits)
 
 
-def find_dataset(root: Path) -> Dataset:
-    if not root.is_dir():
-        cause = "is a file, not a folder" if root.exists() else "does not exist"
-        raise InputError(f"{root} {cause}.", LAYOUT_HINT)
-    folders = _folders(root)
-    if len(folders) == 1 and _has_splits(_folders(folders[0])):  # as an archive unpacks
-        folders = _folders(folders[0])
-    passed_over = []
-    if _has_splits(folders):
-        parents = [(_SPLIT_NAMES[f.name.lower()], f) for f in folders if _is_split(f)]
-        passed_over = [folder for folder in folders if not _is_split(folder)]
+def root_of(source: Path) -> Path:
+    """What the photos' paths start from."""
+    return source.parent if _is_table(source) else source
+
+
+def find_dataset(source: Path) -> Dataset:
+    if _is_table(source):
+        dataset = _from_table(source)
+    elif source.is_dir() or sources.is_archive(source):
+        dataset = _from_folders(source)
     else:
-        parents = [("train", root)]
-    splits: dict[str, list[Labelled]] = {}
-    for split, parent in parents:
-        passed_over += sorted(p for p in parent.iterdir() if is_photo(p.name) and p.is_file())
-        for folder in _folders(parent):
-            label = _class_name(folder)
-            if photos := [Labelled(path, label) for path in find_photos(folder)]:
-                splits.setdefault(split, []).extend(photos)
-            else:
-                passed_over.append(folder)
-    if not splits:
-        raise InputError(f"There are no photos in class folders in {root}.", LAYOUT_HINT)
-    return Dataset(root, splits, passed_over)
+        cause = "is not a folder, a zip or a CSV" if source.exists() else "does not exist"
+        raise InputError(f"{source} {cause}.", LAYOUT_HINT)
+    if not dataset.splits:
+        raise InputError(f"There are no photos with a class in {source}.", LAYOUT_HINT)
+    return dataset
 
 
-def file_digest(path: Path) -> str:
-    """Empty for a file that can't be opened."""
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return ""
+def relative(path: Path, source: Path) -> Path:
+    """From the source's root. A CSV may also name a photo elsewhere, by its whole path."""
+    root = root_of(source)
+    return path.relative_to(root) if path.is_relative_to(root) else path.absolute()
 
 
 def contents_digest(dataset: Dataset) -> str:
-    """Changes if a photo is added, removed, edited or renamed, but not if the folder moves."""
+    """Changes if a photo is added, removed, edited or relabelled, but not if the folder moves."""
     photos = [photo for split in dataset.for_training() for photo in split]
-    digests = in_parallel(file_digest, (photo.path for photo in photos))
-    listing = [
-        (str(p.path.relative_to(dataset.root)), d) for p, d in zip(photos, digests, strict=True)
-    ]
-    return hashlib.sha256(ascii(listing).encode()).hexdigest()
+    digests = in_parallel(sources.file_digest, (photo.path for photo in photos))
+    listing = sorted(
+        (str(relative(photo.path, dataset.source)), photo.label, digest)
+        for photo, digest in zip(photos, digests, strict=True)
+    )
+    return sources.digest(ascii(listing).encode())
 
 
-def classes_of(photos: Iterable[Labelled], root: Path) -> list[str]:
+def classes_of(photos: Iterable[Labelled], source: Path) -> list[str]:
     classes = sorted({photo.label for photo in photos})
     if len(classes) == 1:
         raise InputError(
-            f"{root} has photos of only one class ({classes[0]}), and training needs two or more.",
+            f"{source} has photos of only one class ({classes[0]}), and training needs two.",
             LAYOUT_HINT,
         )
     if len(classes) > MAX_CLASSES:
-        raise InputError(f"{root} has {len(classes):,} classes.", f"Keep at most {MAX_CLASSES:,}.")
+        raise InputError(
+            f"{source} has {len(classes):,} classes.", f"Keep at most {MAX_CLASSES:,}."
+        )
     return classes
 
 
@@ -129,22 +109,90 @@ def readable(
         reporter.progress(task, done / len(photos))
 
 
-def _folders(parent: Path) -> list[Path]:
-    return sorted(path for path in parent.iterdir() if path.is_dir() and not is_clutter(path.name))
+def _is_table(source: Path) -> bool:
+    return source.suffix.lower() in label_files.SUFFIXES and source.is_file()
+
+
+def _from_table(table: Path) -> Dataset:
+    dataset = Dataset(table, {}, [])
+    seen: dict[Path, label_files.Entry] = {}
+    for entry in label_files.read_entries(table):
+        place = f"{table}, line {entry.line}"
+        if not (entry.path and entry.label):
+            lack = "label" if entry.path else "photo in a known format"
+            dataset.passed_over.append(f"{place}: it names no {lack}.")
+            continue
+        split = SPLIT_NAMES.get(entry.split.lower() or "train")
+        if split is None:
+            raise InputError(f"{place}: {entry.split!r} is no split.", "Write train, val or test.")
+        first = seen.setdefault(entry.path, entry)
+        if first is entry:
+            dataset.splits.setdefault(split, []).append(Labelled(entry.path, entry.label))
+        elif (first.label, first.split) != (entry.label, entry.split):
+            raise InputError(
+                f"{place}, gives {entry.path} another label or split than line {first.line}.",
+                "Keep one of the two.",
+            )
+    return dataset
+
+
+def _from_folders(source: Path) -> Dataset:
+    root = _unwrapped(source)
+    passed_over: list[str] = []
+    parents, folders = [("train", root)], sources.folders(root)
+    if _has_splits(folders):
+        parents = [(SPLIT_NAMES[f.name.lower()], f) for f in folders if _is_split(f)]
+        passed_over += (f"{f}: it is not a split." for f in folders if not _is_split(f))
+    else:
+        _refuse_misplaced_splits(root, folders)
+    splits: dict[str, list[Labelled]] = {}
+    for split, parent in parents:
+        passed_over += (f"{path}: it is in no class folder." for path in sources.photos_in(parent))
+        for folder in sources.folders(parent):
+            label, files = _class_name(folder), list(sources.files_under(folder))
+            if photos := [Labelled(path, label) for path in files if is_photo(path.name)]:
+                splits.setdefault(split, []).extend(photos)
+                passed_over += (f"{p}: {NOT_A_PHOTO}" for p in files if not is_photo(p.name))
+            else:
+                passed_over.append(f"{folder}: it holds no photos in a known format.")
+    return Dataset(source, splits, passed_over)
+
+
+def _unwrapped(source: Path) -> Path:
+    """Archives often hold one folder around all the rest, and unpack to it."""
+    root = source
+    while len(inner := sources.folders(root)) == 1 and not _has_splits(inner):
+        below = sources.folders(inner[0])
+        only_folders = sources.is_archive(source) and below and not sources.photos_in(inner[0])
+        if not (len(below) > 1 or only_folders or _has_splits(below)):
+            break
+        root = inner[0]
+    return root
+
+
+def _refuse_misplaced_splits(root: Path, folders: list[Path]) -> None:
+    """Read as classes, these would send the test photos for training."""
+    if len(folders) > 1 and all(map(_is_split, folders)):
+        raise InputError(f"The splits in {root} hold no class folders.", LAYOUT_HINT)
+    for folder in folders:
+        if len([inner for inner in sources.folders(folder) if _is_split(inner)]) > 1:
+            raise InputError(
+                f"{folder} has splits of its own.",
+                "Put the splits first, as in train/cat and test/cat, or give a CSV.",
+            )
 
 
 def _is_split(folder: Path) -> bool:
-    return folder.name.lower() in _SPLIT_NAMES
+    return folder.name.lower() in SPLIT_NAMES
 
 
 def _has_splits(folders: list[Path]) -> bool:
     """Beside "bus" and "car", a folder "train" is a class. A split holds class folders."""
-    with_classes = [folder for folder in folders if _is_split(folder) and _folders(folder)]
-    if len({_SPLIT_NAMES[folder.name.lower()] for folder in with_classes}) > 1:
+    with_classes = [folder for folder in folders if _is_split(folder) and sources.folders(folder)]
+    if len({SPLIT_NAMES[folder.name.lower()] for folder in with_classes}) > 1:
         return True
-    others = (folder for folder in folders if not _is_split(folder))
-    other = next((folder for folder in others if next(find_photos(folder), None)), None)
-    if with_classes and other:
+    others = (folder for folder in folders if with_classes and not _is_split(folder))
+    if other := next((f for f in others if next(sources.photos_under(f), None)), None):
         raise InputError(
             f"It is unclear whether {with_classes[0]} is a split or, like {other.name}, a class.",
             "If it is a split, give that folder itself; if it is a class, rename it.",

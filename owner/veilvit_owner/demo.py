@@ -1,5 +1,6 @@
 """All three parties on loopback, in a temporary folder."""
 
+import csv
 import random
 import re
 import subprocess
@@ -16,12 +17,13 @@ from veilvit_owner.datasets import Labelled, classes_of, find_dataset
 from veilvit_owner.evaluation import Evaluation, check_classes, evaluate
 from veilvit_owner.options import Options
 from veilvit_owner.owner import Owner
-from veilvit_owner.pictures import SIDE, sheet
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.samples import write_samples
+from veilvit_owner.sources import photo_bytes
 from veilvit_shared.backbones import DEFAULT_BACKBONE
 from veilvit_shared.errors import InputError, PhotoError, UnreachableError
 from veilvit_shared.photos import read_photo
+from veilvit_shared.pictures import SIDE, sheet
 from veilvit_shared.tiling import SCHEMES, Pixels, Scheme
 
 _SAMPLE_BACKBONE = "vit_tiny_patch16_224"
@@ -46,7 +48,7 @@ def run_demo(
             write_samples(photos)
             backbone, epochs = backbone or _SAMPLE_BACKBONE, epochs or _SAMPLE_EPOCHS
         choices = [Options(scheme=s, backbone=backbone or DEFAULT_BACKBONE) for s in SCHEMES]
-        photos, test = _with_test_split(photos, scratch / "held-in")
+        photos, test = _with_test_split(photos, scratch / "held-in.csv")
         out.mkdir(parents=True, exist_ok=True)
         shown = _one_of_each(test)
         columns, evaluations = {"Photo": list(shown.values())}, {}
@@ -63,7 +65,9 @@ def run_demo(
                 with Client(scratch / f"{scheme}.invite") as client:
                     evaluations[scheme] = evaluate(client, test, owner.home.plan(scheme), reporter)
                     paste = client.invitation.cipher.tiling.paste
-                    columns[f"Sent in {scheme}"] = [paste(client.encrypt(p))[0] for p in shown]
+                    columns[f"Sent in {scheme}"] = [
+                        paste(client.encrypt(photo_bytes(p)))[0] for p in shown
+                    ]
     sheet(columns).save(out / "sent.png")
     reporter.note(
         "Looking like noise proves little: `veilvit-owner audit` shows what a server gets."
@@ -98,16 +102,17 @@ def _with_test_split(photos: Path, held_in: Path) -> tuple[Path, list[Labelled]]
         check_classes(dataset.splits["test"], classes)
         return photos, dataset.splits["test"]
     test: list[Labelled] = []
+    rows: list[tuple[object, str]] = [("file", "label")]
     for label in classes:
         members = [photo for photo in train if photo.label == label]
         random.Random(0).shuffle(members)
         held_out = len(members) // 5
         test += members[:held_out]
-        (held_in / label).mkdir(parents=True)
-        for number, (path, _) in enumerate(members[held_out:]):
-            (held_in / label / f"{number}-{path.name}").symlink_to(path.resolve())
+        rows += ((photo.path.absolute(), label) for photo in members[held_out:])
     if not test:
         raise InputError(f"{photos} has too few photos for the demo.", "Give five or more a class.")
+    with held_in.open("w", encoding="utf-8", newline="") as table:
+        csv.writer(table).writerows(rows)
     return held_in, test
 
 
@@ -116,5 +121,5 @@ def _one_of_each(photos: list[Labelled]) -> dict[Path, Pixels]:
     for path, label in random.Random(0).sample(photos, len(photos)):
         if label not in shown and len(shown) < _PICTURE_ROWS:
             with suppress(PhotoError):
-                shown[label] = path, read_photo(path, SIDE)
+                shown[label] = path, read_photo(photo_bytes(path), SIDE)
     return dict(shown.values())

@@ -1,7 +1,9 @@
 """Tables and progress bars. Notes go to standard error, and results to standard output."""
 
+import json
 from collections.abc import Iterable, Sequence
-from typing import Self
+from datetime import datetime
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, Task, TaskProgressColumn, TimeRemainingColumn
@@ -9,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from veilvit_owner.reporter import Reporter
-from veilvit_shared.messages import ModelInfo
+from veilvit_shared.messages import ModelInfo, VersionInfo
 from veilvit_shared.terminal import printable
 
 
@@ -85,6 +87,10 @@ def print_models(models: Iterable[ModelInfo]) -> None:
 
 def print_status(model: ModelInfo) -> None:
     print_models([model])
+    if model.versions:
+        print()
+        header = ("Version", "Made", "Photos", "Validation", "Runs in", "Agrees with fp32", "")
+        print_table(header, (_version_row(v, model.served_version) for v in model.versions))
     if model.job and model.job.progress.history:
         print()
         best = model.job.progress.best
@@ -93,12 +99,55 @@ def print_status(model: ModelInfo) -> None:
             for r in model.job.progress.history
         )
         print_table(("Epoch", "Loss", "Validation", ""), rows)
-    if model.job and model.job.error:
-        print(printable(f"Cause: {model.job.error}"))
+    if model.job:
+        print()
+        print_table(("Time", "Event"), ((moment(e.time), e.text) for e in model.job.events))
+
+
+def summary(model: ModelInfo) -> dict[str, Any]:
+    headline = {"state": model.state, "validation_accuracy": _validation_accuracy(model)}
+    return model.model_dump() | headline
+
+
+def show_model(model: ModelInfo, as_json: bool, next_step: str) -> None:
+    if not as_json:
+        print_models([model])
+    say(as_json, summary(model), next_step)
+
+
+def say(as_json: bool, result: object, text: str) -> None:
+    print(json.dumps(result) if as_json else printable(text))
+
+
+def moment(time: float) -> str:
+    return f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"
+
+
+def _validation_accuracy(model: ModelInfo) -> float | None:
+    """That of the served version, or else the best so far."""
+    served = (version for version in model.versions if version.number == model.served_version)
+    found = next(served, None) or (model.job.progress.best if model.job else None)
+    return found.validation_accuracy if found else None
+
+
+def _version_row(version: VersionInfo, served: int | None) -> Sequence[object]:
+    return (
+        version.number,
+        moment(version.created),
+        version.images,
+        _share(version.validation_accuracy),
+        version.serving,
+        _share(version.serving.agreement),
+        "served" * (version.number == served),
+    )
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
 
 
 def _model_row(model: ModelInfo) -> Sequence[object]:
-    state, best = model.state, model.job.progress.best if model.job else None
+    state = model.state
     if model.job and state == "running" and model.job.progress.seconds_left is not None:
         state += f", {duration(model.job.progress.seconds_left)} left"
     return (
@@ -107,6 +156,6 @@ def _model_row(model: ModelInfo) -> Sequence[object]:
         model.network.architecture,
         sum(model.images.values()),
         state,
-        f"{best.validation_accuracy:.3f}" if best else "-",
-        "yes" if model.served else "no",
+        _share(_validation_accuracy(model)),
+        f"version {model.served_version}" if model.served else "no",
     )

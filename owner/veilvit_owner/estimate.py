@@ -1,7 +1,7 @@
 """What mosaic will cost on these photos, estimated locally before anything is uploaded."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,15 +16,17 @@ from veilvit_owner.options import PAPER_WARNING, Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.sampling import draw_sample
 from veilvit_shared.cipher import Cipher
+from veilvit_shared.closed_form import ridge
 from veilvit_shared.hardware import choose_hardware
-from veilvit_shared.network import TileNetwork
+from veilvit_shared.int8 import quantised
+from veilvit_shared.network import TileNetwork, scale
 from veilvit_shared.tiling import Pixels, Tiling
 
 _MOST_PHOTOS, _LEAST_PHOTOS, _MOST_CLASSES = 200, 40, 10
 _MOST_A_CLASS = 40
 _SECONDS = 20
-_BATCH = 10
-_PHOTOS_A_CLASS = 4
+_BATCH = 4
+_PHOTOS_A_CLASS, _PHOTOS_TO_BLAME_SHAPE = 4, 10
 _LARGE_LOSS = 35
 
 
@@ -50,7 +52,7 @@ class Estimate(NamedTuple):
         if most <= 0:
             return "mosaic should cost little accuracy."
         cost = f"mosaic may cost {least} to {most} points of accuracy, less with more photos."
-        if most >= _LARGE_LOSS:
+        if most >= _LARGE_LOSS and self.photos >= _PHOTOS_TO_BLAME_SHAPE * self.classes:
             cost += " These classes seem to differ in shape, which mosaic hides."
         return cost
 
@@ -85,24 +87,24 @@ class Probe:
         self._hardware = choose_hardware()
         self._network = TileNetwork(spec, plain_weights(find_checkpoint(backbone), spec))
         self._network.to(self._hardware.device)
-        self._features: dict[object, list[Tensor]] = defaultdict(list)
-        for block in self._network.blocks[-4:]:
-            block.register_forward_hook(self._keep)
+        if self._hardware.int8:
+            self._network = quantised(self._network)
+        self._features: list[Tensor] = []
 
     def add(self, tiles: Pixels) -> None:
-        self._network.logits(tiles.reshape(*tiles.shape[:2], -1), self._hardware)
+        network, summaries = self._network, []
+        with torch.inference_mode(), self._hardware.autocast():
+            tokens = network.embed(
+                scale(torch.tensor(tiles, device=self._hardware.device).flatten(2))
+            )
+            for block in range(network.spec.depth):
+                tokens = network.run(tokens, block, block + 1)
+                normal = functional.layer_norm(tokens.float(), tokens.shape[-1:])
+                summaries.append(torch.cat([normal[:, 0], normal.mean(dim=1)], dim=1))
+        self._features.append(torch.cat(summaries[-4:], dim=1).cpu())
 
     def accuracy(self, names: list[str]) -> float:
-        """Ridge regression, scored on each photo as if it had been left out of the fit."""
-        labels = torch.tensor(np.unique(names, return_inverse=True)[1])
-        features = torch.cat([torch.cat(batches) for batches in self._features.values()], dim=1)
-        standard = ((features - features.mean(dim=0)) / (features.std(dim=0) + 1e-6)).double()
-        kernel = standard @ standard.T / standard.shape[1] + 1  # the constant is the intercept
-        inverse = torch.linalg.inv(kernel + 0.3 * torch.eye(len(kernel)))
-        wanted = functional.one_hot(labels).double()
-        left_out = wanted - inverse @ wanted / inverse.diagonal()[:, None]
-        return float((left_out.argmax(dim=1) == labels).double().mean())
-
-    def _keep(self, block: object, _inputs: object, tokens: Tensor) -> None:
-        tokens = functional.layer_norm(tokens.float(), tokens.shape[-1:])
-        self._features[block].append(torch.cat([tokens[:, 0], tokens[:, 1:].mean(dim=1)], 1).cpu())
+        """Each photo is scored as if it had been left out of the fit."""
+        classes, numbers = np.unique(names, return_inverse=True)
+        fit = ridge(torch.cat(self._features), torch.tensor(numbers), len(classes))
+        return float(np.mean(fit.left_out.argmax(dim=1).numpy() == numbers))

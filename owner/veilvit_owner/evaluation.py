@@ -2,12 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from veilvit_client import Client
-from veilvit_owner.datasets import Labelled, file_digest, readable
+from veilvit_client import Client, Prediction
+from veilvit_owner.datasets import Labelled, readable
 from veilvit_owner.records import Plan
 from veilvit_owner.reporter import Reporter
+from veilvit_owner.sources import file_digest, photo_bytes
 from veilvit_shared.errors import InputError
+from veilvit_shared.parallel import in_parallel
+from veilvit_shared.photos import read_each
 
 
 @dataclass(frozen=True)
@@ -19,29 +23,43 @@ class Evaluation:
     accuracy_by_class: dict[str, float]
 
 
+class Answered(NamedTuple):
+    photo: Labelled
+    prediction: Prediction
+
+
 def check_classes(photos: list[Labelled], classes: list[str]) -> None:
     if unknown := {photo.label for photo in photos} - set(classes):
         raise InputError(
             f"The model knows no class {min(unknown)!r}.",
-            "Name the folders as in training, or move that folder away.",
+            "Name the classes as in training, or leave that one out. New classes need a new model.",
         )
 
 
-def evaluate(client: Client, photos: list[Labelled], plan: Plan, reporter: Reporter) -> Evaluation:
+def answer(client: Client, photos: list[Labelled], reporter: Reporter) -> list[Answered]:
     check_classes(photos, client.invitation.classes)
-    sent = {photo.sha256 for shards in plan.shards.values() for shard in shards for photo in shard}
-    if uploaded := sum(file_digest(photo.path) in sent for photo in photos):
+    encrypted = read_each(lambda photo: client.encrypt(photo_bytes(photo.path)), photos)
+    results = client.predict_encrypted(encrypted, top=1)
+    answers = [Answered(*pair) for pair in readable(photos, results, "Evaluating", reporter)]
+    if not answers:
+        raise InputError("None of the photos can be read.", "Check the files.")
+    return answers
+
+
+def count_uploaded(photos: list[Labelled], plan: Plan) -> int:
+    sent = {photo.sha256 for photo in plan.photos}
+    return sum(digest in sent for digest in in_parallel(file_digest, (p.path for p in photos)))
+
+
+def evaluate(client: Client, photos: list[Labelled], plan: Plan, reporter: Reporter) -> Evaluation:
+    answers = answer(client, photos, reporter)
+    if uploaded := count_uploaded(photos, plan):
         reporter.warn(
             f"{uploaded} of these {len(photos)} photos were uploaded for training or validation, "
             "so expect less on new ones."
         )
-    seen, right = Counter[str](), Counter[str]()
-    results = client.predict_many(photo.path for photo in photos)
-    for photo, prediction in readable(photos, results, "Evaluating", reporter):
-        seen[photo.label] += 1
-        right[photo.label] += prediction.label == photo.label
-    if not seen:
-        raise InputError("None of the photos can be read.", "Check the files.")
+    seen = Counter(photo.label for photo, _ in answers)
+    right = Counter(photo.label for photo, found in answers if found.label == photo.label)
     return Evaluation(
         accuracy=right.total() / seen.total(),
         images=seen.total(),

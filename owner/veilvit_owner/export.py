@@ -10,21 +10,19 @@ from veilvit_owner.model_cipher import decrypt_model, unfold_normalisation
 from veilvit_owner.records import Keys
 from veilvit_owner.remote import Remote
 from veilvit_shared.files import new_private_file
-from veilvit_shared.network import TileNetwork, weights_problem
-
-_HEADER_ALLOWANCE = 2**20
+from veilvit_shared.network import TileNetwork, weights_bytes, weights_problem
 
 
-def download(remote: Remote, name: str, keys: Keys, out: Path, decrypt: bool) -> None:
-    shapes = TileNetwork(keys.network)
-    limit = sum(4 * tensor.numel() for tensor in shapes.parameters()) + _HEADER_ALLOWANCE
+def download(
+    remote: Remote, name: str, keys: Keys, out: Path, decrypt: bool, version: int | None = None
+) -> None:
     with new_private_file(out) as draft:
         with draft.open("wb") as file:
-            remote.download_weights(name, file, limit)
+            remote.download_weights(name, version, file, weights_bytes(keys.network))
         if problem := weights_problem(keys.network, draft):
             raise remote.connection.bad_reply(problem)
         if decrypt:
-            _rewrite_for_timm(draft, keys, shapes.prefix_rows)
+            _rewrite_for_timm(draft, keys, TileNetwork(keys.network).prefix_rows)
 
 
 def _rewrite_for_timm(path: Path, keys: Keys, prefix_rows: int) -> None:

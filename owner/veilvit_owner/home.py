@@ -1,11 +1,11 @@
-"""The owner's folder of keys. Nothing in it is ever overwritten or removed."""
+"""The owner's folder of keys. Keys that go out of use are kept aside, never lost."""
 
 import tempfile
 from pathlib import Path
 
 from veilvit_owner.records import Keys, Plan
 from veilvit_shared.errors import InputError
-from veilvit_shared.files import read_record, write_private
+from veilvit_shared.files import read_record, replace_private, write_private
 from veilvit_shared.messages import checked_name
 
 _RESTORE = "Restore it from a backup, or upgrade veilvit if a newer version wrote it."
@@ -26,7 +26,7 @@ class Home:
 
         Under a second secret the same photo would get other tints, which a server could average.
         """
-        first = next(self._root.glob("*/*/keys.json"), None)
+        first = min(self._root.glob("*/*/keys.json"), key=lambda p: p.stat().st_mtime, default=None)
         return _read_keys(first).cipher.key.secret if first else None
 
     def keys(self, name: str) -> Keys:
@@ -58,12 +58,31 @@ class Home:
                     f"There are already keys for a model {name!r}.", "Choose another name."
                 ) from None
 
+    def replace_plan(self, name: str, plan: Plan) -> None:
+        replace_private(self.folder(name) / "upload.json", plan.model_dump_json().encode())
+
+    def next_keys(self, name: str) -> Keys | None:
+        """Those of a rotation that has begun."""
+        path = self.folder(name) / "next-keys.json"
+        return _read_keys(path) if path.exists() else None
+
+    def save_next_keys(self, name: str, keys: Keys) -> Keys:
+        write_private(self.folder(name) / "next-keys.json", keys.model_dump_json().encode())
+        return keys
+
+    def adopt_next_keys(self, name: str) -> None:
+        current = self.folder(name) / "keys.json"
+        write_private(self._aside(name) / "keys.json", current.read_bytes())
+        current.with_name("next-keys.json").replace(current)
+
     def retire(self, name: str) -> Path:
         """Free a name. Its keys are kept aside, since a downloaded model may still need them."""
-        retired = self._root / "deleted"
+        return self.folder(name).replace(self._aside(name))
+
+    def _aside(self, name: str) -> Path:
+        retired = self._root / "retired"
         retired.mkdir(mode=0o700, exist_ok=True)
-        target = Path(tempfile.mkdtemp(dir=retired, prefix=f"{name}-"))
-        return self.folder(name).replace(target)
+        return Path(tempfile.mkdtemp(dir=retired, prefix=f"{name}-"))
 
 
 def _read_keys(path: Path) -> Keys:

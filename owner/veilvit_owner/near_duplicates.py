@@ -18,7 +18,7 @@ _CANDIDATES, _CANDIDATES_FOR_CROPS = 6, 2
 _CROPS = (1, 0.9, 0.8)
 _LEAST_SHARED_DETAIL = 0.4
 _LARGEST_SHIFT = THUMBNAIL // 5
-_LARGEST_COLOUR_CHANGE = 25
+_LARGEST_COLOUR_CHANGE, _COPY_COLOUR_CHANGE = 25, 3
 _ALIGNING_STEPS = 7
 # Correlations of detail, before and after lining up.
 _WORTH_A_LOOK = 0.28
@@ -43,17 +43,26 @@ def fingerprint(thumbnail: Pixels) -> Fingerprint:
 
 
 def find_near_duplicates(
-    prints: Sequence[Fingerprint], report: Callable[[float], None] = lambda fraction: None
+    prints: Sequence[Fingerprint],
+    report: Callable[[float], None] = lambda fraction: None,
+    *,
+    only_copies: bool = False,
 ) -> dict[int, int]:
-    """For each photo that repeats an earlier one, the first photo of its group."""
+    """For each photo that repeats an earlier one, the first photo of its group.
+
+    A search for `only_copies`, saved again or resized, is far quicker than one for other shots.
+    """
+    if not prints:
+        return {}
     colours = np.array([each.colours for each in prints])
     ranks = range(1, min(_CANDIDATES + 1, len(prints)) + 1)
     distances, nearest = KDTree(colours).query(colours, ranks, eps=0.5, workers=-1)
-    close = distances < _LARGEST_COLOUR_CHANGE * colours.shape[1] ** 0.5 / 2
+    change = _COPY_COLOUR_CHANGE if only_copies else _LARGEST_COLOUR_CHANGE
+    close = distances < change * colours.shape[1] ** 0.5 / 2
     groups = DisjointSet(range(len(prints)))
     for a, row in enumerate(nearest):
         for rank, b in enumerate(row[close[a]].tolist()):
-            zooms = _CROPS if rank <= _CANDIDATES_FOR_CROPS else _CROPS[:1]
+            zooms = _CROPS if rank <= _CANDIDATES_FOR_CROPS and not only_copies else _CROPS[:1]
             if not groups.connected(a, b) and any(
                 _same_scene(_centre(prints[b].grey, zoom), prints[a].grey) for zoom in zooms
             ):

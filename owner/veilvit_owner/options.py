@@ -1,7 +1,8 @@
 """The choices that are fixed when a model's keys are made."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Self
 
 from veilvit_owner.keys import can_fix
 from veilvit_owner.records import Keys, Plan
@@ -34,20 +35,30 @@ class Options:
         _check_fixed("--fixed-blocks", self.fixed_blocks, tiling.tiles)
         _check_fixed("--fixed-pixels", self.fixed_pixels, tiling.values)
 
+    @classmethod
+    def of(cls, keys: Keys, plan: Plan) -> Self:
+        """Those that a model was made with."""
+        return cls(
+            scheme=keys.cipher.tiling.scheme,
+            backbone=keys.backbone,
+            fixed_blocks=keys.fixed_blocks,
+            fixed_pixels=keys.fixed_pixels,
+            keep_near_duplicates=plan.keep_near_duplicates,
+        )
+
+    @property
+    def leaves_out_near_duplicates(self) -> bool:
+        return self.scheme == "mosaic" and not self.keep_near_duplicates
+
     def tiling(self, photo_side: float = math.inf) -> Tiling:
-        geometry = ARCHITECTURES[architecture_of(self.backbone)]
-        return Tiling.default(self.scheme, *geometry, photo_side)
+        image_size, patch, _ = ARCHITECTURES[architecture_of(self.backbone)]
+        return Tiling.default(self.scheme, image_size, patch, photo_side)
 
     def differences(self, keys: Keys, plan: Plan) -> list[str]:
         """The options that a model was made with, where they are not these."""
-        same_backbone = self.backbone == keys.network.architecture
-        made_with = {
-            "scheme": keys.cipher.tiling.scheme,
-            "backbone": self.backbone if same_backbone else keys.backbone,
-            "fixed_blocks": keys.fixed_blocks,
-            "fixed_pixels": keys.fixed_pixels,
-            "keep_near_duplicates": plan.keep_near_duplicates,
-        }
+        made_with = asdict(self.of(keys, plan))
+        if self.backbone == keys.network.architecture:
+            del made_with["backbone"]
         return [
             f"{name} {value}" for name, value in made_with.items() if getattr(self, name) != value
         ]

@@ -1,11 +1,14 @@
 """The owner's Python API. Modules that need torch are imported only where they are used."""
 
+import re
 import time
+from collections import Counter
+from datetime import timedelta
 from pathlib import Path
 from typing import Self
 
 from veilvit_client import Client
-from veilvit_owner.datasets import classes_of, contents_digest, find_dataset
+from veilvit_owner.datasets import classes_of, contents_digest, find_dataset, root_of
 from veilvit_owner.evaluation import Evaluation, evaluate
 from veilvit_owner.home import Home
 from veilvit_owner.options import Options
@@ -14,7 +17,7 @@ from veilvit_owner.records import Keys, parse_path
 from veilvit_owner.remote import Remote
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.settings import Settings
-from veilvit_owner.upload import send_missing
+from veilvit_owner.upload import send_missing, stored_shards
 from veilvit_shared.connection import Connection, checked_url
 from veilvit_shared.errors import (
     ConflictError,
@@ -26,9 +29,9 @@ from veilvit_shared.errors import (
 )
 from veilvit_shared.files import refuse_existing
 from veilvit_shared.invitation import Invitation
-from veilvit_shared.messages import ACTIVE_STATES, MAX_EPOCHS, JobRequest, ModelInfo
+from veilvit_shared.messages import ACTIVE_STATES, MAX_EPOCHS, InvitationInfo, JobRequest, ModelInfo
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.3
 
 
 class Owner:
@@ -41,11 +44,16 @@ class Owner:
         home: str | Path | None = None,
         *,
         allow_http: bool | None = None,
+        ca_file: str | Path | None = None,
         reporter: Reporter | None = None,
     ) -> None:
-        settings = Settings.read(server=server, token=token, home=home, allow_http=allow_http)
-        self._token = settings.token.get_secret_value().strip()
-        connection = Connection(settings.server, self._token, allow_http=settings.allow_http)
+        settings = Settings.read(
+            server=server, token=token, home=home, allow_http=allow_http, ca_file=ca_file
+        )
+        self._token, authority = settings.owner_token(), settings.authority()
+        connection = Connection(
+            settings.server, self._token, allow_http=settings.allow_http, authority=authority
+        )
         self._remote = Remote(connection)
         self._reporter = reporter or Reporter()
         self.home = Home(settings.home)
@@ -68,15 +76,38 @@ class Owner:
         epochs: int | None = None,
     ) -> ModelInfo:
         """Make and save keys, then encrypt and send the model and photos. Repeat it to resume."""
-        if epochs is not None and not 1 <= epochs <= MAX_EPOCHS:
-            raise InputError(f"--epochs can't be {epochs}.", f"Choose 1 to {MAX_EPOCHS}.")
+        _check_epochs(epochs)
         if photos is not None and not self.home.has(name):
             self._prepare(Path(photos), name, options or Options(), epochs)
         else:
             self._check_same_request(photos, name, options)
+            self._finish_rotation(name)
         keys, plan = self.home.keys(name), self.home.plan(name)
-        root = parse_path(plan.root) if photos is None else Path(photos)
-        return send_missing(self._remote, name, keys, plan, root, self._reporter)
+        source = parse_path(plan.source) if photos is None else Path(photos)
+        return send_missing(self._remote, name, keys, plan, root_of(source), self._reporter)
+
+    def add(
+        self,
+        photos: str | Path,
+        *,
+        name: str,
+        epochs: int | None = None,
+        detach: bool = False,
+        keep_near_duplicates: bool = False,
+    ) -> ModelInfo:
+        """Upload the photos that a model lacks, and train its next version on old and new."""
+        _check_epochs(epochs)
+        keys, plan = self._current_keys(name), self.home.plan(name)
+        dataset = find_dataset(Path(photos))
+        stored = Counter(split for split, _ in stored_shards(self._remote, name, plan))
+        if self._remote.describe(name).job:  # forget what an interrupted `add` never sent
+            shards = {split: each[: stored[split]] for split, each in plan.shards.items()}
+            plan = plan.model_copy(update={"shards": shards})
+        from veilvit_owner.additions import extend
+
+        thinned = Options.of(keys, plan).leaves_out_near_duplicates and not keep_near_duplicates
+        self.home.replace_plan(name, extend(plan, keys, dataset, thinned, self._reporter))
+        return self.train(name=name, epochs=epochs, detach=detach)
 
     def train(
         self,
@@ -92,17 +123,15 @@ class Owner:
         A model that is already trained is trained anew only for another number of `epochs`.
         """
         info = self.upload(photos, name=name, options=options, epochs=epochs)
-        job = info.job
-        same_epochs = job is not None and epochs in (None, job.recipe.epochs)
-        if job is None or job.state in ("failed", "cancelled") or not same_epochs:
-            keys, plan = self.home.keys(name), self.home.plan(name)
+        keys, plan, job = self.home.keys(name), self.home.plan(name), info.job
+        shards = {split: len(shards) for split, shards in plan.shards.items()}
+        if job and job.shards == shards:
+            epochs = epochs or job.recipe.epochs
+        is_current = job and (job.shards, job.recipe.epochs) == (shards, epochs)
+        if not is_current or info.state in ("failed", "cancelled"):
             recipe = default_recipe(
-                keys.cipher.tiling.scheme,
-                photos=sum(map(len, plan.shards["train"])),
-                restricted=bool(keys.fixed_blocks or keys.fixed_pixels),
-                epochs=epochs or (job.recipe.epochs if job else plan.epochs),
+                keys, sum(map(len, plan.shards["train"])), epochs or plan.epochs
             )
-            shards = {split: len(shards) for split, shards in plan.shards.items()}
             info = self._remote.start_job(name, JobRequest(recipe=recipe, shards=shards))
         try:
             return info if detach else self._follow(name)
@@ -111,26 +140,76 @@ class Owner:
             raise UnreachableError(error.message, hint) from None
 
     def invite(
-        self, name: str, out: str | Path | None = None, *, server_url: str | None = None
+        self,
+        name: str,
+        out: str | Path | None = None,
+        *,
+        server_url: str | None = None,
+        expires: timedelta | None = None,
     ) -> Invitation:
         """An invitation with a token of its own, saved to `out` if that is given."""
         server = str(checked_url(server_url)) if server_url else self._remote.connection.server
+        if expires is not None and not timedelta() < expires <= timedelta(days=36_500):
+            raise InputError("An invitation can't last that long.", "Choose 1s to 36500d.")
         if out is not None:
             refuse_existing(Path(out))
-        keys = self._current_keys(name)
-        invitation = _invitation(name, keys, server, self._remote.query_token(name))
+        own = self._own_invitation(name)
+        issued = self._remote.invite(name, expires.total_seconds() if expires else None)
+        invitation = own.model_copy(
+            update={"id": issued.id, "token": issued.token, "server": server}
+        )
         if out is not None:
             invitation.save(Path(out))
         return invitation
 
+    def invitations(self, name: str) -> list[InvitationInfo]:
+        return self._remote.invitations(name)
+
+    def revoke(self, name: str, invitation: str | Path) -> None:
+        """End an invitation, given by its id or its file. Its holder still has the image key."""
+        identifier = str(invitation)
+        if not re.fullmatch("[0-9a-f]{32}", identifier):
+            identifier = str(Invitation.load(invitation).id)
+        self._remote.revoke(name, identifier)
+
+    def rotate(self, name: str) -> ModelInfo:
+        """Move a model, its versions and its photos to new keys. All its invitations end."""
+        if not self._finish_rotation(name):
+            self._current_keys(name)
+            from veilvit_owner.rotation import rotate
+
+            rotate(self._remote, self.home, self._remote.describe(name), self._reporter)
+        return self._remote.describe(name)
+
+    def rollback(self, name: str, version: int | None = None) -> ModelInfo:
+        """Serve another version: by default, the one before that which is served."""
+        if version is None:
+            info = self._remote.describe(name)
+            earlier = [v.number for v in info.versions if v.number < (info.served_version or 0)]
+            if not earlier:
+                raise InputError(
+                    f"Model {name!r} has no earlier version.",
+                    f"`veilvit-owner status {name}` lists those that are kept.",
+                )
+            version = max(earlier)
+        return self._remote.serve(name, version)
+
     def evaluate(self, name: str, photos: str | Path) -> Evaluation:
-        """Accuracy on a folder of class folders, or on its test split if it has splits."""
+        """Accuracy on labelled photos, or on their test split if they have splits."""
         dataset = find_dataset(Path(photos))
         dataset.report_passed_over(self._reporter)
-        server = self._remote.connection.server
-        invitation = _invitation(name, self._current_keys(name), server, self._token)
-        with Client(invitation, allow_http=True) as client:  # this address was checked already
+        with self._client(name) as client:
             return evaluate(client, dataset.for_testing(), self.home.plan(name), self._reporter)
+
+    def report(
+        self, name: str, out: str | Path, photos: str | Path | None = None, *, audit: bool = True
+    ) -> None:
+        """Write an HTML page on a model: on `photos`, or else on those that it was made from."""
+        from veilvit_owner.report import write_report
+
+        with self._client(name) as client:
+            model, source = self._remote.describe(name), Path(photos) if photos else None
+            write_report(client, model, self.home, source, Path(out), audit, self._reporter)
 
     def download(self, name: str, out: str | Path, *, decrypt: bool = False) -> None:
         """Save the served weights as safetensors. Decrypted, plain timm loads them."""
@@ -156,7 +235,10 @@ class Owner:
         if not self.home.has(name):
             self._remote.delete(name)
             return None
+        self._finish_rotation(name)
         info, keys = self._remote.find(name), self.home.keys(name)
+        if (begun := self.home.next_keys(name)) and self._remote.find(begun.rotation_name):
+            self._remote.delete(begun.rotation_name)
         if info is not None:
             self._remote.delete(name)
             return self.home.retire(name) if info.key_id == keys.key_id else None
@@ -193,10 +275,37 @@ class Owner:
         if options and (differences := options.differences(keys, plan)):
             made_with = ", ".join(differences)
             raise InputError(f"Model {name!r} exists with other options ({made_with}).", hint)
-        if photos and contents_digest(find_dataset(Path(photos))) != plan.contents:
+        if photos and contents_digest(find_dataset(Path(photos))) not in plan.contents:
+            hint = (
+                f"Send the new ones with `veilvit-owner add --name {name}`, or choose another name."
+            )
             raise InputError(f"Model {name!r} already exists, with other photos.", hint)
 
+    def _finish_rotation(self, name: str) -> bool:
+        """Catch up, if the server took the new keys and its reply never came."""
+        begun = self.home.next_keys(name)
+        info = self._remote.find(name) if begun else None
+        if taken := bool(begun and info and info.key_id == begun.key_id):
+            self.home.adopt_next_keys(name)
+        return taken
+
+    def _client(self, name: str) -> Client:
+        return Client(self._own_invitation(name), allow_http=True)  # the address was checked
+
+    def _own_invitation(self, name: str) -> Invitation:
+        keys, connection = self._current_keys(name), self._remote.connection
+        return Invitation(
+            server=connection.server,
+            authority=connection.authority,
+            model=name,
+            token=self._token,
+            key_id=keys.key_id,
+            cipher=keys.cipher,
+            classes=keys.classes,
+        )
+
     def _current_keys(self, name: str) -> Keys:
+        self._finish_rotation(name)
         info, keys = self._remote.describe(name), self.home.keys(name)
         if info.key_id != keys.key_id:
             raise KeyMismatchError(
@@ -228,12 +337,6 @@ class Owner:
         raise self._remote.connection.bad_reply("the job has vanished")
 
 
-def _invitation(name: str, keys: Keys, server: str, token: str) -> Invitation:
-    return Invitation(
-        server=server,
-        model=name,
-        token=token,
-        key_id=keys.key_id,
-        cipher=keys.cipher,
-        classes=keys.classes,
-    )
+def _check_epochs(epochs: int | None) -> None:
+    if epochs is not None and not 1 <= epochs <= MAX_EPOCHS:
+        raise InputError(f"--epochs can't be {epochs}.", f"Choose 1 to {MAX_EPOCHS}.")

@@ -2,18 +2,18 @@
 
 import math
 
+from veilvit_owner.records import Keys
 from veilvit_shared.messages import Recipe
-from veilvit_shared.tiling import Scheme
 
 
-def default_recipe(scheme: Scheme, photos: int, restricted: bool, epochs: int | None) -> Recipe:
-    """`restricted` keys leave the model a mismatch to learn, from its first layer on."""
+def default_recipe(keys: Keys, photos: int, epochs: int | None) -> Recipe:
     batch_size = min(max(photos // 8, 4), 16)  # a few photos must still make several steps
-    if scheme == "paper" and not restricted:
+    # Any other model has a mismatch to learn from its first layer on, so nothing can be frozen.
+    if keys.cipher.tiling.scheme == "paper" and not (keys.fixed_blocks or keys.fixed_pixels):
         return Recipe(
-            epochs=epochs or _epochs(photos, least=2, views=1000),
+            epochs=epochs or _epochs(photos, least=1, views=1000),
             batch_size=batch_size,
-            layer_decay=0.8,
+            frozen_blocks=keys.network.depth // 2,
             tile_keep=0.5,
         )
     return Recipe(

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from veilvit_owner.keys import ModelKey
 from veilvit_shared.cipher import Cipher
-from veilvit_shared.messages import KeyId, Message, NetworkSpec, Split
+from veilvit_shared.messages import Identifier, Message, NetworkSpec, Split
 
 
 class Normalisation(Message):
@@ -22,7 +22,7 @@ class Keys(Message):
 
     format: Literal["veilvit-keys"] = "veilvit-keys"
     version: Literal[1] = 1
-    key_id: KeyId
+    key_id: Identifier
     backbone: str
     normalisation: Normalisation
     network: NetworkSpec
@@ -32,9 +32,14 @@ class Keys(Message):
     cipher: Cipher
     classes: list[str] = Field(repr=False)  # in the server's order
 
+    @property
+    def rotation_name(self) -> str:
+        """What the server calls a model's copy under these keys, until it is swapped in."""
+        return f"rotating-{self.key_id}"
+
 
 class PlannedPhoto(Message):
-    path: str  # under the plan's root
+    path: str  # from the root of the plan's source, or whole
     sha256: str
     label: int
 
@@ -45,11 +50,15 @@ class Plan(Message):
     format: Literal["veilvit-upload"] = "veilvit-upload"
     version: Literal[1] = 1
     server: str
-    root: str
-    contents: str  # a digest of the folder, to recognise it again
+    source: str  # the folder, zip or CSV that the model began with
+    contents: list[str]  # a digest of that, and of each one added, to recognise them again
     keep_near_duplicates: bool
     epochs: int | None
     shards: dict[Split, list[list[PlannedPhoto]]]
+
+    @property
+    def photos(self) -> list[PlannedPhoto]:
+        return [photo for shards in self.shards.values() for shard in shards for photo in shard]
 
 
 def spell_path(path: Path) -> str:

@@ -1,22 +1,30 @@
 """The server's management API, as typed calls."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import IO
 
 from veilvit_shared.connection import Connection
 from veilvit_shared.errors import NotFoundError
 from veilvit_shared.messages import (
     CHECKSUM_HEADER,
+    InvitationInfo,
+    InvitationList,
+    InvitationRequest,
     IssuedToken,
     JobRequest,
     ModelInfo,
     ModelList,
     ModelRequest,
+    RotationRequest,
+    ServeRequest,
     ShardList,
     Split,
     checked_name,
 )
+
+_CHUNK_BYTES = 2**20
 
 
 class Remote:
@@ -38,30 +46,67 @@ class Remote:
     def create(self, name: str, request: ModelRequest) -> ModelInfo:
         return self.connection.call("PUT", _path(name), ModelInfo, request)
 
-    def shards(self, name: str) -> dict[Split, list[int]]:
-        return self.connection.call("GET", f"{_path(name)}/shards", ShardList).shards
+    def shards(self, name: str) -> set[tuple[Split, int]]:
+        listed = self.connection.call("GET", f"{_path(name)}/shards", ShardList).shards
+        return {(split, number) for split, numbers in listed.items() for number in numbers}
 
-    def upload_weights(self, name: str, chunks: Iterable[bytes], sha256: str) -> None:
-        self.connection.send("PUT", f"{_path(name)}/weights", chunks, {CHECKSUM_HEADER: sha256})
+    def upload(
+        self, name: str, place: str, content: bytes, report: Callable[[float], None] | None = None
+    ) -> None:
+        headers = {
+            CHECKSUM_HEADER: hashlib.sha256(content).hexdigest(),
+            "Content-Length": str(len(content)),
+        }
+        self.connection.send("PUT", f"{_path(name)}/{place}", _Chunks(content, report), headers)
 
     def upload_shard(self, name: str, split: Split, number: int, shard: bytes) -> None:
-        checksum = {CHECKSUM_HEADER: hashlib.sha256(shard).hexdigest()}
-        self.connection.send("PUT", f"{_path(name)}/shards/{split}/{number}", shard, checksum)
+        self.upload(name, f"shards/{split}/{number}", shard)
+
+    def download_shard(self, name: str, split: Split, number: int) -> bytes:
+        return self.connection.send("GET", f"{_path(name)}/shards/{split}/{number}")[0]
+
+    def download_weights(self, name: str, version: int | None, sink: IO[bytes], limit: int) -> None:
+        path = f"{_path(name)}/weights" + (f"?version={version:d}" if version else "")
+        self.connection.stream("GET", path, sink, limit)
 
     def start_job(self, name: str, request: JobRequest) -> ModelInfo:
         return self.connection.call("POST", f"{_path(name)}/jobs", ModelInfo, request)
 
     def cancel(self, name: str) -> ModelInfo:
-        return self.connection.call("POST", f"{_path(name)}/cancel", ModelInfo)
+        return self.connection.call("POST", f"{_path(name)}/cancel", ModelInfo, repeatable=False)
 
-    def query_token(self, name: str) -> str:
-        return self.connection.call("POST", f"{_path(name)}/tokens", IssuedToken).token
+    def serve(self, name: str, version: int) -> ModelInfo:
+        request = ServeRequest(version=version)
+        return self.connection.call("PUT", f"{_path(name)}/served", ModelInfo, request)
 
-    def download_weights(self, name: str, sink: IO[bytes], limit: int) -> None:
-        self.connection.stream("GET", f"{_path(name)}/weights", sink, limit)
+    def rotate(self, name: str, successor: str) -> None:
+        path, request = f"{_path(name)}/rotation", RotationRequest(successor=successor)
+        self.connection.call("POST", path, ModelInfo, request, repeatable=False)
+
+    def invite(self, name: str, seconds: float | None) -> IssuedToken:
+        path, request = f"{_path(name)}/invitations", InvitationRequest(seconds=seconds)
+        return self.connection.call("POST", path, IssuedToken, request, repeatable=False)
+
+    def invitations(self, name: str) -> list[InvitationInfo]:
+        return self.connection.call("GET", f"{_path(name)}/invitations", InvitationList).invitations
+
+    def revoke(self, name: str, invitation: str) -> None:
+        self.connection.send("DELETE", f"{_path(name)}/invitations/{invitation}", repeatable=False)
 
     def delete(self, name: str) -> None:
-        self.connection.send("DELETE", _path(name))
+        self.connection.send("DELETE", _path(name), repeatable=False)
+
+
+@dataclass
+class _Chunks:
+    content: bytes
+    report: Callable[[float], None] | None
+
+    def __iter__(self) -> Iterator[bytes]:
+        for start in range(0, len(self.content), _CHUNK_BYTES):
+            yield self.content[start : start + _CHUNK_BYTES]
+            if self.report:
+                self.report(min((start + _CHUNK_BYTES) / len(self.content), 1))
 
 
 def _path(name: str) -> str:

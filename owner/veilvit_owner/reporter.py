@@ -2,6 +2,7 @@
 
 import logging
 
+_WARNINGS_OF_A_KIND = 20
 _log = logging.getLogger("veilvit.owner")
 
 
@@ -13,6 +14,12 @@ class Reporter:
 
     def warn(self, text: str) -> None:
         _log.warning(text)
+
+    def warn_of_each(self, texts: list[str]) -> None:
+        for text in texts[:_WARNINGS_OF_A_KIND]:
+            self.warn(text)
+        if len(texts) > _WARNINGS_OF_A_KIND:
+            self.warn(f"And {len(texts) - _WARNINGS_OF_A_KIND} more like those.")
 
     def progress(self, task: str, fraction: float, seconds_left: float | None = None) -> None:
         pass

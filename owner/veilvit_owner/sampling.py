@@ -14,6 +14,7 @@ import numpy as np
 
 from veilvit_owner.datasets import Labelled, readable
 from veilvit_owner.reporter import Reporter
+from veilvit_owner.sources import photo_bytes
 from veilvit_shared.errors import PhotoError
 from veilvit_shared.photos import read_each, read_for, read_photo_and_side
 from veilvit_shared.tiling import Pixels, Tiling
@@ -32,7 +33,7 @@ def typical_side(photos: Sequence[Labelled]) -> float:
     sides = []
     for photo in random.Random(0).sample(photos, min(len(photos), _PHOTOS_MEASURED)):
         with suppress(PhotoError):
-            sides.append(read_photo_and_side(photo.path, 1)[1])
+            sides.append(read_photo_and_side(photo_bytes(photo.path), 1)[1])
     return statistics.median_low(sides or [math.inf])
 
 
@@ -48,7 +49,7 @@ def draw_sample(
 
     size = tiling.image_size
     sample = Sample(np.empty((len(chosen), size, size, 3), np.uint8), [], [])
-    results = read_each(lambda photo: read_for(tiling, photo.path), chosen)
+    results = read_each(lambda photo: read_for(tiling, photo_bytes(photo.path)), chosen)
     for photo, pixels in readable(chosen, results, "Reading a sample", reporter):
         sample.pixels[len(sample.paths)] = pixels
         sample.paths.append(photo.path)

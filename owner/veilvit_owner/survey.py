@@ -1,21 +1,17 @@
-"""Reading every photo once before anything is sent, and choosing what goes where."""
+"""Reading every photo once before anything is sent, to find those that repeat others."""
 
-import secrets
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from veilvit_owner.datasets import Labelled, file_digest, readable
+from veilvit_owner.datasets import Labelled, readable
 from veilvit_owner.near_duplicates import THUMBNAIL, Fingerprint, find_near_duplicates, fingerprint
 from veilvit_owner.reporter import Reporter
+from veilvit_owner.sources import digest, photo_bytes
 from veilvit_shared.errors import InputError
-from veilvit_shared.messages import Split
 from veilvit_shared.photos import read_each, read_photo
 
-_VALIDATION_SHARE = 0.1
-_MAX_VALIDATION_PHOTOS = 5000
-_REPEATS_NAMED = 20
 _FEWEST_SCENES = 3
 
 
@@ -27,62 +23,54 @@ class Surveyed:
     fingerprint: Fingerprint
 
 
+Repeats = dict[Surveyed, Surveyed]  # for each photo that repeats earlier ones, the first of them
+
+
 def survey(photos: Sequence[Labelled], reporter: Reporter) -> list[Surveyed]:
     """The photos that can be read. The others are reported."""
 
     def read(photo: Labelled) -> Surveyed:
-        thumbnail = read_photo(photo.path, THUMBNAIL)
-        return Surveyed(photo.path, photo.label, file_digest(photo.path), fingerprint(thumbnail))
+        content = photo_bytes(photo.path)
+        thumbnail = read_photo(content, THUMBNAIL)
+        return Surveyed(photo.path, photo.label, digest(content), fingerprint(thumbnail))
 
     results = readable(photos, read_each(read, photos), "Reading photos", reporter)
     return [surveyed for _, surveyed in results]
 
 
-def without_near_duplicates(photos: list[Surveyed], reporter: Reporter) -> list[Surveyed]:
+def find_repeats(photos: list[Surveyed], reporter: Reporter, *, only_copies: bool) -> Repeats:
     repeats = find_near_duplicates(
         [photo.fingerprint for photo in photos],
-        lambda fraction: reporter.progress("Looking for near-duplicates", fraction),
+        lambda fraction: reporter.progress("Looking for duplicates", fraction),
+        only_copies=only_copies,
     )
-    kept = [photo for number, photo in enumerate(photos) if number not in repeats]
-    lost = Counter(photos[number].label for number in repeats)
-    left = Counter(photo.label for photo in kept)
-    for label, count in lost.items():
+    return {photos[repeat]: photos[first] for repeat, first in sorted(repeats.items())}
+
+
+def without_near_duplicates(
+    photos: list[Surveyed], earlier: list[Surveyed], reporter: Reporter
+) -> list[Surveyed]:
+    """Those that repeat neither each other nor a photo that was sent `earlier`."""
+    found = find_repeats(earlier + photos, reporter, only_copies=False)
+    repeats = {photo: found[photo] for photo in photos if photo in found}
+    kept = [photo for photo in photos if photo not in repeats]
+    left = Counter(photo.label for photo in earlier + kept)
+    for label, count in Counter(photo.label for photo in repeats).items():
         if left[label] < min(count, _FEWEST_SCENES):
             raise InputError(
                 f"Class {label!r} is nearly all near-duplicates ({count} of {count + left[label]} "
                 "photos), which in mosaic would fill in each other's gaps.",
                 "Add other scenes, or pass --keep-near-duplicates if the server may see these.",
             )
-    for repeat, first in sorted(repeats.items())[:_REPEATS_NAMED]:
-        reporter.warn(f"Left out {photos[repeat].path}: a near-duplicate of {photos[first].path}")
+    reporter.warn_of_each(
+        [
+            f"Left out {repeat.path}: a near-duplicate of {first.path}"
+            for repeat, first in repeats.items()
+        ]
+    )
     if repeats:
         reporter.warn(
             f"Near-duplicates left out: {len(repeats)} of {len(photos)} photos. "
             "In mosaic they would fill in each other's gaps."
         )
     return kept
-
-
-def divide(train: list[Surveyed], validation: list[Surveyed]) -> dict[Split, list[Surveyed]]:
-    """Both splits in secret order, holding out part of each class if there is no validation."""
-    source = secrets.SystemRandom()
-    train = source.sample(train, len(train))
-    if not validation:
-        share = min(_VALIDATION_SHARE, _MAX_VALIDATION_PHOTOS / len(train))
-        copies = Counter(photo.sha256 for photo in train)
-        by_class = defaultdict(list)
-        for photo in train:
-            by_class[photo.label].append(photo)
-        validation = []
-        for photos in by_class.values():
-            # A photo with a copy in training would flatter the validation accuracy.
-            unique = [photo for photo in photos if copies[photo.sha256] == 1]
-            validation += unique[: min(max(1, round(share * len(photos))), len(photos) - 1)]
-        held_out = set(validation)
-        train = [photo for photo in train if photo not in held_out]
-    if not validation:
-        raise InputError(
-            "There are too few different photos to hold any out for validation.",
-            "Add more: ten or more a class is a sensible least.",
-        )
-    return {"train": train, "validation": source.sample(validation, len(validation))}

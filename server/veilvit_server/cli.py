@@ -4,7 +4,8 @@ import logging
 import os
 import signal
 import socket
-from contextlib import suppress
+import ssl
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -12,11 +13,13 @@ import typer
 import uvicorn
 from pydantic import ValidationError
 
+from veilvit_server import owners
 from veilvit_server.database import Database
-from veilvit_server.settings import Settings
+from veilvit_server.files import Files
+from veilvit_server.logs import set_up_logs
+from veilvit_server.settings import MIB, Settings
 from veilvit_server.supervisor import stop_with_parent, supervised_trainer
-from veilvit_server.tokens import set_up_owner
-from veilvit_shared.errors import InputError, first_problem
+from veilvit_shared.errors import InputError, VeilvitError, first_problem
 
 app = typer.Typer(
     help="Fine-tune and serve encrypted models, without ever holding a key.",
@@ -24,6 +27,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+_GRACE_SECONDS = 20
 _log = logging.getLogger("veilvit.server")
 
 Data = Annotated[
@@ -32,6 +36,7 @@ Data = Annotated[
         help="Folder for the database and files (VEILVIT_DATA).", show_default="veilvit-data"
     ),
 ]
+OwnerName = Annotated[str, typer.Argument(help="The owner's name.")]
 
 
 @app.command()
@@ -41,15 +46,19 @@ def serve(
     data: Data = None,
     tls_cert: Annotated[Path | None, typer.Option(exists=True, help="Certificate, as PEM.")] = None,
     tls_key: Annotated[Path | None, typer.Option(exists=True, help="Its private key.")] = None,
+    trainer: Annotated[bool, typer.Option(help="Run a trainer beside the API.")] = True,
 ) -> None:
-    """Run the API and one trainer."""
+    """Run the API and one trainer.
+
+    Example: veilvit-server serve --host 0.0.0.0 --tls-cert cert.pem --tls-key key.pem
+    """
     settings = _start(data)
-    if tls_key and not tls_cert:
-        raise InputError("--tls-key was given without a certificate.", "Add --tls-cert.")
+    _check_tls(tls_cert, tls_key)
     listener = _listen(host, port)
-    database = Database(settings.data)
-    set_up_owner(database, settings)
-    with supervised_trainer(settings.data), suppress(KeyboardInterrupt):
+    database = Database(settings)
+    owners.set_up(database, settings)
+    training = supervised_trainer(settings.data) if trainer else nullcontext()
+    with suppress(KeyboardInterrupt), training:
         from veilvit_server.app import create_app  # torch is slow to load
 
         api = create_app(settings, database)
@@ -60,7 +69,7 @@ def serve(
             ws="none",
             log_config=None,
             access_log=False,
-            timeout_graceful_shutdown=10,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         config.load()
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
@@ -75,44 +84,115 @@ def serve(
 def worker(
     data: Data = None, supervised: Annotated[bool, typer.Option(hidden=True)] = False
 ) -> None:
-    """Run one more trainer, on the same data folder as `serve`."""
-    settings = _start(data)
-    _require_data(settings)
+    """Run one more trainer, with the same settings as `serve`. Under torchrun, a team of them.
+
+    Example: torchrun --nproc-per-node gpu --max-restarts 1000 -m veilvit_server worker
+    """
+    settings = _existing(data)
     with suppress(KeyboardInterrupt):
         if supervised:
             stop_with_parent()
         os.nice(5)  # queries come first
         from veilvit_server.trainer import Trainer
 
-        Trainer(settings).run()
+        try:
+            Trainer(settings).run()
+        except VeilvitError:
+            raise
+        except Exception:
+            _log.exception("The trainer has stopped")
+            raise typer.Exit(1) from None
+
+
+@app.command("owners")
+def list_owners(data: Data = None) -> None:
+    """List the owners, with what they store.
+
+    Example: veilvit-server owners --data veilvit-data
+    """
+    for name, models, size in owners.usage(Database(_existing(data))):
+        print(f"{name:24} {models:4} models {size // MIB:10,} MiB")
 
 
 @app.command()
-def reset_token(data: Data = None) -> None:
-    """Replace the owner token. Invitations keep working."""
-    settings = _start(data)
-    _require_data(settings)
-    set_up_owner(Database(settings.data), settings, replace=True)
-    print(f"The new owner token is in {settings.owner_token_file}")
+def add_owner(name: OwnerName, data: Data = None) -> None:
+    """Add an owner, and print their token.
+
+    Example: veilvit-server add-owner clinic > clinic-token
+    """
+    print(owners.add(Database(_existing(data)), name))
+
+
+@app.command()
+def remove_owner(
+    name: OwnerName,
+    data: Data = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")] = False,
+) -> None:
+    """Remove an owner, with all their models, photos and invitations.
+
+    Example: veilvit-server remove-owner clinic
+    """
+    settings = _existing(data)
+    if not yes:
+        typer.confirm(f"Remove {name} and all their models?", abort=True, err=True)
+    owners.remove(database := Database(settings), name)
+    Files(database, settings).purge()
+
+
+@app.command()
+def reset_token(name: OwnerName = owners.FIRST_OWNER, data: Data = None) -> None:
+    """Replace an owner's token, and print the new one. Invitations keep working.
+
+    Example: veilvit-server reset-token clinic > clinic-token
+    """
+    settings = _existing(data)
+    print(owners.replace_token(Database(settings), name, "owner"))
+    if name == owners.FIRST_OWNER:
+        settings.owner_token_file.unlink(missing_ok=True)
+
+
+@app.command()
+def metrics_token(data: Data = None) -> None:
+    """Print a token that can only read /metrics. It replaces any earlier one.
+
+    Example: veilvit-server metrics-token > prometheus-token
+    """
+    print(owners.replace_token(Database(_existing(data)), owners.FIRST_OWNER, "metrics"))
 
 
 def _start(data: Path | None) -> Settings:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("veilvit").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return Settings(data=data) if data else Settings()
+        settings = Settings(data=data) if data else Settings()
     except ValidationError as error:
         raise InputError(
             f"Bad setting: {first_problem(error)}.", "Correct that VEILVIT_ variable."
         ) from None
+    set_up_logs(settings)
+    return settings
 
 
-def _require_data(settings: Settings) -> None:
-    if not (settings.data / "veilvit.db").exists():
+def _existing(data: Path | None) -> Settings:
+    settings = _start(data)
+    if not (settings.database_url or (settings.data / "veilvit.db").exists()):
         raise InputError(
             f"{settings.data} holds no server's data.", "Pass the --data folder that `serve` uses."
         )
+    return settings
+
+
+def _check_tls(certificate: Path | None, key: Path | None) -> None:
+    if key and not certificate:
+        raise InputError("--tls-key was given without a certificate.", "Add --tls-cert.")
+    try:
+        if certificate:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, "")
+    except ssl.SSLError:
+        raise InputError(
+            "The certificate and key can't be used.",
+            "Give --tls-cert and --tls-key a matching pair, as PEM without a passphrase.",
+        ) from None
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -11,7 +11,7 @@ from veilvit_shared.messages import NAME_PATTERN
 
 async def _catalogue(request: Request) -> Catalogue:
     state = request.app.state
-    return Catalogue(state.database, state.storage, request.state.token.owner_id)
+    return Catalogue(state.files, state.settings, request.state.token.owner_id)
 
 
 async def _engine(request: Request) -> Engine:

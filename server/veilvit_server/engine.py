@@ -1,104 +1,115 @@
-"""Answers queries on one thread, in batches of whatever is waiting."""
+"""Answers queries on a few threads, in batches of whatever is waiting.
 
-import asyncio
-from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+A lone query gets every core. Under load each lane takes its own share of the cores instead,
+which wastes no time on keeping them in step.
+"""
+
+import math
+import threading
+from collections import deque
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from safetensors.torch import load_file
 
-from veilvit_server.settings import Settings
+from veilvit_server.loaded_models import LoadedModels, Servable
+from veilvit_server.settings import MIB, Settings
 from veilvit_server.storage import Storage
-from veilvit_shared.errors import BusyError
 from veilvit_shared.hardware import choose_hardware
-from veilvit_shared.messages import NetworkSpec
-from veilvit_shared.network import TileNetwork
+from veilvit_shared.network import Logits
 
-Logits = NDArray[np.float32]
-
-
-def load_network(storage: Storage, spec: NetworkSpec, file: str) -> TileNetwork:
-    with storage.local_copy(file) as path:
-        return TileNetwork(spec, {name: t.clone() for name, t in load_file(path).items()})
+_MOST_LANES = 4  # more would queue for the interpreter's lock
 
 
 @dataclass(eq=False)
-class _Waiting:
-    file: str
-    spec: NetworkSpec
+class _Query:
+    model: Servable
     tiles: NDArray[np.uint8]
-    answer: "asyncio.Future[Logits]"
+    rows: dict[int, Logits] = field(default_factory=dict)
+    answer: Future[Logits] = field(default_factory=Future)
+
+
+_Image = tuple[_Query, int]
 
 
 class Engine:
     def __init__(self, storage: Storage, settings: Settings) -> None:
-        self._storage, self._settings = storage, settings
         self.hardware = choose_hardware(settings.precision)
-        # Larger batches fall out of a processor's cache, and only add to the wait.
-        self._batch_images = 64 if self.hardware.device.type == "cuda" else 8
-        self._networks: OrderedDict[str, TileNetwork] = OrderedDict()
-        self._thread = ThreadPoolExecutor(1, "engine")
-        self._waiting: list[_Waiting] = []
-        self._arrived = asyncio.Event()
+        self.models = LoadedModels(storage, self.hardware, settings.model_memory_mb * MIB)
+        self._cores = torch.get_num_threads()
+        self._lanes = 1 if self.hardware.device.type == "cuda" else min(self._cores, _MOST_LANES)
+        self._free_lanes = self._lanes
+        self._waiting: deque[_Image] = deque()
+        self._changed = threading.Condition()
+        self._closed = False
+        self._threads = [
+            threading.Thread(target=self._work, daemon=True) for _ in range(self._lanes)
+        ]
+        for thread in self._threads:
+            thread.start()
 
-    async def infer(self, file: str, spec: NetworkSpec, tiles: NDArray[np.uint8]) -> Logits:
-        if sum(len(w.tiles) for w in self._waiting) + len(tiles) > self._settings.queued_images:
-            raise BusyError("The server has too many queries waiting.", "Try again shortly.")
-        waiting = _Waiting(file, spec, tiles, asyncio.get_running_loop().create_future())
-        self._waiting.append(waiting)
-        self._arrived.set()
-        return await waiting.answer
+    @property
+    def waiting_images(self) -> int:
+        return len(self._waiting)
 
-    def unload(self, file: str) -> None:
-        self._thread.submit(self._networks.pop, file, None)
+    def submit(self, model: Servable, tiles: NDArray[np.uint8]) -> Future[Logits]:
+        """The gate bounds how much can wait."""
+        query = _Query(model, tiles)
+        with self._changed:
+            self._waiting.extend((query, row) for row in range(len(tiles)))
+            self._changed.notify_all()
+        return query.answer
 
-    async def run(self) -> None:
-        while await self._arrived.wait():
-            self._arrived.clear()
-            while self._waiting:
-                await self._answer(self._take_batch())
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
 
-    def _take_batch(self) -> list[_Waiting]:
-        """The oldest query, and those for the same model that fit beside it."""
-        batch = [self._waiting.pop(0)]
-        room = self._batch_images - len(batch[0].tiles)
-        for waiting in list(self._waiting):
-            if waiting.file == batch[0].file and len(waiting.tiles) <= room:
-                self._waiting.remove(waiting)
-                batch.append(waiting)
-                room -= len(waiting.tiles)
+    def _work(self) -> None:
+        threads = 0
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or (self._waiting and self._free_lanes))
+                if self._closed:
+                    return
+                batch = self._take_batch()
+                alone = not self._waiting and self._free_lanes == self._lanes
+                lanes = self._lanes if alone else 1
+                self._free_lanes -= lanes
+            if threads != (wanted := self._cores * lanes // self._lanes):
+                torch.set_num_threads(threads := wanted)  # for this thread alone
+            try:
+                self._answer(batch)
+            finally:
+                with self._changed:
+                    self._free_lanes += lanes
+                    self._changed.notify_all()
+
+    def _take_batch(self) -> list[_Image]:
+        """The oldest image and the next ones for its model, leaving other lanes their share."""
+        most = min(self.hardware.query_batch, math.ceil(len(self._waiting) / self._lanes))
+        batch = [self._waiting.popleft()]
+        file = batch[0][0].model.file
+        while len(batch) < most and self._waiting[0][0].model.file == file:
+            batch.append(self._waiting.popleft())
         return batch
 
-    async def _answer(self, batch: list[_Waiting]) -> None:
-        work = self._thread.submit(self._compute, batch)
+    def _answer(self, batch: list[_Image]) -> None:
         try:
-            answers = await asyncio.wrap_future(work)
+            runner = self.models.get(batch[0][0].model)
+            logits = runner(np.stack([query.tiles[row] for query, row in batch]))
         except Exception as error:
-            for waiting in batch:
-                if not waiting.answer.done():
-                    waiting.answer.set_exception(error)
-        else:
-            for waiting, logits in zip(batch, answers, strict=True):
-                if not waiting.answer.done():
-                    waiting.answer.set_result(logits)
-
-    def _compute(self, batch: list[_Waiting]) -> list[Logits]:
-        network = self._network(batch[0].file, batch[0].spec)
-        tiles = np.concatenate([waiting.tiles for waiting in batch])
-        pieces = np.split(tiles, range(self._batch_images, len(tiles), self._batch_images))
-        logits = np.concatenate([network.logits(piece, self.hardware) for piece in pieces])
-        return np.split(logits, np.cumsum([len(waiting.tiles) for waiting in batch[:-1]]))
-
-    def _network(self, file: str, spec: NetworkSpec) -> TileNetwork:
-        if file not in self._networks:
-            if len(self._networks) >= self._settings.loaded_models:
-                self._networks.popitem(last=False)
-            try:
-                network = load_network(self._storage, spec, file)
-            except FileNotFoundError:
-                raise BusyError("The model has just been replaced.", "Try again.") from None
-            self._networks[file] = network.to(self.hardware.device).eval()
-        self._networks.move_to_end(file)
-        return self._networks[file]
+            for query, _ in batch:
+                with suppress(InvalidStateError):
+                    query.answer.set_exception(error)
+            return
+        for (query, row), scores in zip(batch, logits, strict=True):
+            query.rows[row] = scores
+            if len(query.rows) == len(query.tiles):
+                with suppress(InvalidStateError):  # another lane was first, or the client has gone
+                    query.answer.set_result(np.stack([query.rows[n] for n in sorted(query.rows)]))

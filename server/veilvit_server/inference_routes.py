@@ -1,5 +1,6 @@
 """The Open Inference Protocol, under /v2."""
 
+import asyncio
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -7,19 +8,28 @@ import numpy as np
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from numpy.typing import NDArray
+from sqlalchemy import text
 
-from veilvit_server.catalogue import served_file
 from veilvit_server.dependencies import Name, OwnCatalogue, TheEngine
-from veilvit_server.tables import Model, Token
+from veilvit_server.loaded_models import Servable
+from veilvit_server.monitoring import IMAGES
+from veilvit_server.tables import Model, Token, Version
+from veilvit_server.versions import not_trained
 from veilvit_shared import inference
 from veilvit_shared.errors import ForbiddenError, KeyMismatchError, RefusedError, TooLargeError
-from veilvit_shared.messages import NetworkSpec
+from veilvit_shared.messages import NetworkSpec, Serving
 
 router = APIRouter(prefix="/v2")
 _NEW_INVITATION = "Ask the owner for a new invitation."
+_QUERY_BODY = {
+    "description": "An inference request of the Open Inference Protocol v2",
+    "content": {"application/json": {"schema": {"type": "object"}}, "application/octet-stream": {}},
+}
 
 
-def _permitted_model(name: Name, request: Request, catalogue: OwnCatalogue) -> Model:
+def _permitted_model(
+    name: Name, request: Request, catalogue: OwnCatalogue
+) -> tuple[Model, Version | None]:
     token: Token = request.state.token
     if token.model_name not in (None, name):
         raise ForbiddenError(
@@ -27,12 +37,13 @@ def _permitted_model(name: Name, request: Request, catalogue: OwnCatalogue) -> M
         )
     if token.model_name and token.model_id is None:
         raise KeyMismatchError(
-            f"This invitation's key is stale: its model {name!r} has been deleted.", _NEW_INVITATION
+            f"This invitation's key is stale: model {name!r} was deleted or given new keys.",
+            _NEW_INVITATION,
         )
-    return catalogue.find(name)
+    return catalogue.served(name)
 
 
-PermittedModel = Annotated[Model, Depends(_permitted_model)]
+PermittedModel = Annotated[tuple[Model, Version | None], Depends(_permitted_model)]
 
 
 @router.get("")
@@ -46,15 +57,19 @@ async def live() -> dict[str, bool]:
 
 
 @router.get("/health/ready")
-async def ready() -> dict[str, bool]:
+def ready(request: Request) -> dict[str, bool]:
+    with request.app.state.files.database.reading() as session:
+        session.execute(text("SELECT 1"))
     return {"ready": True}
 
 
 @router.get("/models/{name}")
-async def model_metadata(model: PermittedModel) -> dict[str, Any]:
+async def model_metadata(permitted: PermittedModel) -> dict[str, Any]:
+    model, served = permitted
     spec = NetworkSpec(**model.network)
     return {
         "name": model.name,
+        "versions": [str(served.number)] if served else [],
         "platform": "veilvit",
         "inputs": [{"name": "tiles", "datatype": "UINT8", "shape": [-1, spec.tiles, spec.values]}],
         "outputs": [{"name": "logits", "datatype": "FP32", "shape": [-1, spec.classes]}],
@@ -62,18 +77,30 @@ async def model_metadata(model: PermittedModel) -> dict[str, Any]:
 
 
 @router.get("/models/{name}/ready")
-async def model_ready(model: PermittedModel) -> dict[str, Any]:
-    served_file(model)
+async def model_ready(permitted: PermittedModel) -> dict[str, Any]:
+    model, served = permitted
+    if served is None:
+        raise not_trained(model)
     return {"name": model.name, "ready": True}
 
 
-@router.post("/models/{name}/infer")
-async def infer(model: PermittedModel, request: Request, engine: TheEngine) -> Response:
-    spec = NetworkSpec(**model.network)
+@router.post("/models/{name}/infer", openapi_extra={"requestBody": _QUERY_BODY})
+async def infer(permitted: PermittedModel, request: Request, engine: TheEngine) -> Response:
+    model, served = permitted
+    if served is None:
+        raise not_trained(model)
+    spec, body = NetworkSpec(**model.network), await request.body()
     json_length = request.headers.get(inference.JSON_LENGTH_HEADER)
-    query, tiles = await run_in_threadpool(_read, model, spec, await request.body(), json_length)
-    logits = await engine.infer(served_file(model), spec, tiles)
-    body, headers = inference.encode_answer(model.name, query, logits)
+    if json_length is not None and len(json_length) <= 4:  # too little JSON to be worth a thread
+        query, tiles = _read(model, spec, body, json_length)
+    else:
+        query, tiles = await run_in_threadpool(_read, model, spec, body, json_length)
+    servable = Servable(served.file, spec, Serving(**served.serving))
+    if not engine.models.peek(servable):  # here, so that it holds up no other model's queries
+        await asyncio.to_thread(engine.models.get, servable)
+    logits = await asyncio.wrap_future(engine.submit(servable, tiles))
+    IMAGES.inc(len(logits))
+    body, headers = inference.encode_answer(model.name, served.number, query, logits)
     return Response(body, headers=headers)
 
 
@@ -98,6 +125,7 @@ def _read(
                 f"The query holds {shape[0]} images.",
                 f"Send at most {inference.MAX_QUERY_IMAGES} at a time.",
             )
-        return query, inference.read_tensor(query.inputs[0], binary, "tiles", "UINT8")
+        tiles = inference.read_tensor(query.inputs[0], binary, "tiles", "UINT8")
+        return query.model_copy(update={"inputs": []}), tiles  # JSON's numbers must not queue too
     except ValueError as error:
         raise RefusedError(f"Bad query: {error}.", wanted) from None

@@ -1,94 +1,162 @@
-"""The job queue, as trainers see it. A trainer holds a job only while it renews its lease."""
+"""The job queue. A trainer holds a job only while it renews its lease."""
 
 import time
-from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
-from sqlalchemy import or_, select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from veilvit_server.database import Database
-from veilvit_server.tables import Job, Model, Shard
-from veilvit_shared.messages import JobRequest, NetworkSpec, Split
+from veilvit_server.files import Files, discard
+from veilvit_server.settings import Settings
+from veilvit_server.tables import Job, Model, Shard, Version, new_id
+from veilvit_shared.messages import (
+    ACTIVE_STATES,
+    MAX_EVENTS,
+    JobRequest,
+    JobState,
+    Message,
+    NetworkSpec,
+    Progress,
+    Serving,
+    Split,
+)
 
-MAX_ATTEMPTS = 3
+MAX_DEATHS = 3
 
 
 class LeaseLostError(Exception):
     """The job was cancelled, deleted or given to another trainer."""
 
 
-@dataclass(frozen=True)
-class Lease:
+class Lease(Message):
+    id: str
     job_id: str
-    attempt: int
     model_id: str
     network: NetworkSpec
     request: JobRequest
     base_file: str
+    checkpoint_file: str | None
     shard_files: dict[Split, list[str]]
 
 
+def active_job(session: Session, model_id: str) -> Job | None:
+    return session.scalar(select(Job).where(Job.model_id == model_id, Job.state.in_(ACTIVE_STATES)))
+
+
+def note(job: Job, text: str) -> None:
+    job.events = [*job.events, {"time": time.time(), "text": text[:2000]}][-MAX_EVENTS:]
+
+
+def end_job(session: Session, job: Job, state: JobState, text: str) -> None:
+    discard(session, job.checkpoint_file)
+    job.state, job.lease, job.checkpoint_file = state, None, None
+    job.error = text[:2000] if state == "failed" else None
+    note(job, f"Failed: {text}" if state == "failed" else text)
+
+
 class JobQueue:
-    def __init__(self, database: Database, lease_seconds: float) -> None:
-        self._database, self.lease_seconds = database, lease_seconds
+    def __init__(self, files: Files, settings: Settings) -> None:
+        self._files, self._database, self._settings = files, files.database, settings
 
     def claim(self, hardware: str) -> Lease | None:
         """Take the oldest job that is waiting, or whose trainer has gone silent."""
         abandoned = (Job.state == "running") & (Job.lease_ends < time.time())
-        oldest = select(Job).where(or_(Job.state == "queued", abandoned)).order_by(Job.created)
+        oldest = (
+            select(Job).where((Job.state == "queued") | abandoned).order_by(Job.created).limit(1)
+        )
+        with self._database.reading() as session:  # an idle trainer needs no write lock
+            if session.scalar(oldest) is None:
+                return None
         with self._database.writing() as session:
             job = session.scalar(oldest)
             if job is None:
                 return None
-            if job.attempt >= MAX_ATTEMPTS:
-                job.state = "failed"
-                job.error = f"Its trainer died {MAX_ATTEMPTS} times; it may be short of memory."
+            if job.state == "running":
+                job.deaths += 1
+                note(job, "Its trainer went silent")
+            if job.deaths >= MAX_DEATHS:
+                cause = f"Its trainer died {MAX_DEATHS} times in a row. It may be out of memory."
+                end_job(session, job, "failed", cause)
                 return None
-            job.state, job.hardware, job.progress = "running", hardware, {}
-            job.attempt += 1
-            job.lease_ends = time.time() + self.lease_seconds
+            job.state, job.hardware, job.lease = "running", hardware, new_id()
+            job.lease_ends = time.time() + self._settings.lease_seconds
+            start = "Resumed from a checkpoint" if job.checkpoint_file else "Started"
+            note(job, f"{start} on {hardware}")
             model = session.get_one(Model, job.model_id)
-            request = JobRequest(**job.request)
             files = select(Shard.file).filter_by(model_id=model.id).order_by(Shard.number)
-            shard_files = {
-                split: list(session.scalars(files.filter_by(split=split).limit(count)))
-                for split, count in request.shards.items()
-            }
-            assert model.base_file  # a job can't be queued without it
-            network = NetworkSpec(**model.network)
             return Lease(
-                job.id, job.attempt, model.id, network, request, model.base_file, shard_files
+                id=job.lease,
+                job_id=job.id,
+                model_id=model.id,
+                network=model.network,
+                request=job.request,
+                base_file=model.base_file,
+                checkpoint_file=job.checkpoint_file,
+                shard_files={
+                    split: list(session.scalars(files.filter_by(split=split).limit(count)))
+                    for split, count in job.request["shards"].items()
+                },
             )
 
-    def renew(self, lease: Lease, progress: dict[str, Any]) -> None:
+    def renew(self, lease: Lease, progress: Progress | None) -> None:
         with self._database.writing() as session:
             job = _held(session, lease)
-            job.progress, job.lease_ends = progress, time.time() + self.lease_seconds
+            job.lease_ends = time.time() + self._settings.lease_seconds
+            if progress:
+                job.progress = progress.model_dump()
+
+    def save_checkpoint(self, lease: Lease, checkpoint: Path) -> None:
+        file = self._reserve(lease, checkpoint)
+        with self._files.keeping(file, checkpoint) as session:
+            job = _held(session, lease)
+            discard(session, job.checkpoint_file)
+            job.checkpoint_file, job.deaths = file, 0
 
     def give_back(self, lease: Lease) -> None:
-        """Requeue a job whose trainer was asked to stop. That does not count as an attempt."""
+        """Requeue a job whose trainer was asked to stop."""
         with self._database.writing() as session:
             job = _held(session, lease)
-            job.state, job.progress, job.attempt = "queued", {}, job.attempt - 1
+            job.state, job.lease = "queued", None
+            note(job, "Its trainer was stopped")
 
     def fail(self, lease: Lease, cause: str) -> None:
-        with self._database.writing() as session:
-            job = _held(session, lease)
-            job.state, job.error = "failed", cause[:2000]
+        with self._files.writing() as session:
+            end_job(session, _held(session, lease), "failed", cause)
 
-    def publish(self, lease: Lease, file: str, progress: dict[str, Any]) -> str | None:
-        """Serve `file` and finish the job, in one step. Returns the file served until now."""
-        with self._database.writing() as session:
+    def publish(
+        self, lease: Lease, weights: Path, progress: Progress, serving: Serving, images: int
+    ) -> None:
+        """Add a version, serve it and finish the job, all in one step."""
+        file = self._reserve(lease, weights)
+        with self._files.keeping(file, weights) as session:
             job = _held(session, lease)
-            job.state, job.progress = "succeeded", progress
             model = session.get_one(Model, lease.model_id)
-            replaced, model.served_file = model.served_file, file
-            return replaced
+            newest = select(func.max(Version.number)).where(Version.model_id == model.id)
+            number = (session.scalar(newest) or 0) + 1
+            # The version served until now stays, for queries on their way and for a rollback.
+            others = select(Version).filter_by(model_id=model.id).order_by(Version.number.desc())
+            for old in session.scalars(others.offset(self._settings.kept_versions - 1)).all():
+                if old.number != model.served_version:
+                    discard(session, old.file)
+                    session.delete(old)
+            version = Version(
+                model_id=model.id,
+                number=number,
+                file=file,
+                images=images,
+                validation_accuracy=progress.best and progress.best.validation_accuracy,
+                serving=serving.model_dump(),
+            )
+            session.add(version)
+            model.served_version, job.progress = number, progress.model_dump()
+            end_job(session, job, "succeeded", f"Published as version {number} ({serving})")
+
+    def _reserve(self, lease: Lease, source: Path) -> str:
+        return self._files.reserve(lease.model_id, source.stat().st_size, within_quota=False)
 
 
 def _held(session: Session, lease: Lease) -> Job:
     job = session.get(Job, lease.job_id)
-    if job is None or (job.state, job.attempt) != ("running", lease.attempt):
+    if job is None or job.lease != lease.id:
         raise LeaseLostError
     return job

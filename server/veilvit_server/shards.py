@@ -1,18 +1,16 @@
 """Shards of encrypted images: checked as they arrive, and joined on disk for training."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load
 
 from veilvit_shared.errors import RefusedError
+from veilvit_shared.examples import Examples, RowFile
 from veilvit_shared.messages import NetworkSpec
-from veilvit_shared.training import Examples
 
 
 def count_images(spec: NetworkSpec, shard: Path) -> int:
@@ -39,19 +37,6 @@ def count_images(spec: NetworkSpec, shard: Path) -> int:
     return len(numbers)
 
 
-class TileFile:
-    """Images read from a file as they are needed, so that memory stays flat."""
-
-    def __init__(self, file: IO[bytes], spec: NetworkSpec) -> None:
-        self._file, self._shape = file, (spec.tiles, spec.values)
-
-    def __getitem__(self, images: NDArray[np.intp]) -> NDArray[np.uint8]:
-        tiles = np.empty((len(images), *self._shape), np.uint8)
-        for row, image in zip(tiles, images, strict=True):
-            os.preadv(self._file.fileno(), [row.data], image * row.nbytes)
-        return tiles
-
-
 def join(shards: Iterable[bytes], file: IO[bytes], spec: NetworkSpec) -> Examples:
     labels = []
     for shard in shards:
@@ -59,4 +44,4 @@ def join(shards: Iterable[bytes], file: IO[bytes], spec: NetworkSpec) -> Example
         file.write(tensors["tiles"].data)
         labels.append(tensors["labels"])
     file.flush()
-    return Examples(TileFile(file, spec), np.concatenate(labels))
+    return Examples(RowFile(file, (spec.tiles, spec.values), np.uint8), np.concatenate(labels))

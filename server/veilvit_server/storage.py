@@ -1,46 +1,41 @@
-"""The server's files: weights and shards, under one prefix for each model."""
+"""Where files lie: in a folder or an S3 bucket. A stored file is whole, and never changes."""
 
 import fcntl
+import os
 import shutil
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import obstore
-from obstore.store import LocalStore
+from obstore.store import S3Store
 
-from veilvit_server.tables import new_id
+from veilvit_server.settings import Settings
+from veilvit_shared.messages import MAX_SHARD_BYTES
 
 _CHUNK_BYTES = 2**20
 
 
-class Storage:
+class Storage(ABC):
     def __init__(self, data: Path) -> None:
-        self._store = LocalStore(data.resolve() / "files", mkdir=True, automatic_cleanup=True)
         self.scratch = data / "scratch"
         self.scratch.mkdir(exist_ok=True)
 
-    def add(self, model_id: str, kind: str, source: Path) -> str:
-        """Store a file under a new name, which is returned. A stored file never changes."""
-        name = f"{model_id}/{kind}-{new_id()}.safetensors"
-        obstore.put(self._store, name, source)
-        return name
+    @abstractmethod
+    def put(self, file: str, source: Path) -> None:
+        """`source` must be a scratch file, and is used up."""
 
-    def read(self, name: str) -> Iterator[bytes]:
-        stream = obstore.get(self._store, name).stream(min_chunk_size=_CHUNK_BYTES)
-        return (bytes(chunk) for chunk in stream)
+    @abstractmethod
+    def read(self, file: str) -> Iterator[bytes]: ...
 
-    def size(self, name: str) -> int:
-        return obstore.head(self._store, name)["size"]
+    @abstractmethod
+    def local(self, file: str) -> AbstractContextManager[Path]:
+        """A path to read the file from."""
 
-    def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            obstore.delete(self._store, name)
-
-    def remove_model(self, model_id: str) -> None:
-        for entry in obstore.list(self._store, model_id).collect():
-            self.remove(entry["path"])
+    @abstractmethod
+    def remove(self, *files: str) -> None: ...
 
     @contextmanager
     def scratch_file(self) -> Iterator[Path]:
@@ -50,18 +45,83 @@ class Storage:
             Path(folder, "lock").open("w") as lock,
         ):
             fcntl.flock(lock, fcntl.LOCK_EX)
+            Path(folder, "locked").touch()
             yield Path(folder, "file")
-
-    @contextmanager
-    def local_copy(self, name: str) -> Iterator[Path]:
-        with self.scratch_file() as path:
-            with path.open("wb") as file:
-                file.writelines(self.read(name))
-            yield path
 
     def sweep(self) -> None:
         """Remove the scratch files of processes that were killed."""
-        for path in self.scratch.glob("*/file"):
-            with suppress(OSError), path.with_name("lock").open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(path.parent)
+        with suppress(FileNotFoundError):  # a folder may go as it is searched
+            for path in self.scratch.glob("*/locked"):
+                with suppress(OSError), path.with_name("lock").open("r+") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(path.parent)
+
+
+class Folder(Storage):
+    def __init__(self, data: Path) -> None:
+        super().__init__(data)
+        self._root = data / "files"
+        self._root.mkdir(exist_ok=True)
+
+    def put(self, file: str, source: Path) -> None:
+        _sync(source)
+        shutil.move(source, self._root / _name(file))
+        _sync(self._root)
+
+    def read(self, file: str) -> Iterator[bytes]:
+        with (self._root / _name(file)).open("rb") as opened:
+            while chunk := opened.read(_CHUNK_BYTES):
+                yield chunk
+
+    def local(self, file: str) -> AbstractContextManager[Path]:
+        return nullcontext(self._root / _name(file))
+
+    def remove(self, *files: str) -> None:
+        for file in files:
+            (self._root / _name(file)).unlink(missing_ok=True)
+
+
+class Bucket(Storage):
+    def __init__(self, data: Path, url: str) -> None:
+        super().__init__(data)
+        # Once it is given any client option, obstore reads none from the environment.
+        plain = os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true")
+        self._store = S3Store.from_url(url, client_options={"timeout": "1h", "allow_http": plain})
+
+    def put(self, file: str, source: Path) -> None:
+        # Photos go in one piece, since the parts of an interrupted upload outlive `delete`.
+        in_parts = source.stat().st_size > MAX_SHARD_BYTES
+        obstore.put(self._store, _name(file), source, use_multipart=in_parts, max_concurrency=4)
+
+    def read(self, file: str) -> Iterator[bytes]:
+        stream = obstore.get(self._store, _name(file)).stream(min_chunk_size=_CHUNK_BYTES)
+        return (bytes(chunk) for chunk in stream)
+
+    @contextmanager
+    def local(self, file: str) -> Iterator[Path]:
+        with self.scratch_file() as path:
+            with path.open("wb") as copy:
+                copy.writelines(self.read(file))
+            yield path
+
+    def remove(self, *files: str) -> None:
+        with suppress(FileNotFoundError):
+            obstore.delete(self._store, [_name(file) for file in files])
+
+
+def open_storage(settings: Settings) -> Storage:
+    return (
+        Bucket(settings.data, settings.files_url) if settings.files_url else Folder(settings.data)
+    )
+
+
+def _name(file: str) -> str:
+    return f"{file}.safetensors"
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -4,7 +4,7 @@ import time
 import uuid
 from typing import Any
 
-from sqlalchemy import JSON, ForeignKey, MetaData, UniqueConstraint
+from sqlalchemy import JSON, BigInteger, ForeignKey, MetaData, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 
@@ -38,25 +38,40 @@ class Owner(Row):
 class Model(Row):
     __tablename__ = "models"
     __table_args__ = (UniqueConstraint("owner_id", "name"),)
-    owner_id: Mapped[str] = mapped_column(ForeignKey("owners.id"))
+    owner_id: Mapped[str] = mapped_column(ForeignKey("owners.id", ondelete="CASCADE"))
     name: Mapped[str]
     key_id: Mapped[str]
     network: Mapped[dict[str, Any]] = mapped_column(JSON)
+    touched: Mapped[float] = mapped_column(default=time.time)
     base_file: Mapped[str | None]
-    served_file: Mapped[str | None]
+    served_version: Mapped[int | None]
 
 
 class Token(Row):
-    """An owner's token or, with a model's name, an invitation's.
-
-    An invitation's token outlives its model, so that it can be refused as stale.
-    """
+    """An invitation's token outlives its model, so that it can be refused as stale."""
 
     __tablename__ = "tokens"
     sha256: Mapped[str] = mapped_column(unique=True)
-    owner_id: Mapped[str] = mapped_column(ForeignKey("owners.id"))
+    kind: Mapped[str]  # "owner", "query" or "metrics"
+    owner_id: Mapped[str] = mapped_column(ForeignKey("owners.id", ondelete="CASCADE"))
     model_name: Mapped[str | None]
     model_id: Mapped[str | None] = mapped_column(ForeignKey("models.id", ondelete="SET NULL"))
+    expires: Mapped[float | None]
+
+
+class File(Row):
+    """A stored file, named by its id. Its row comes before it and goes after it.
+
+    So a process that is killed never leaves a file that nobody knows of.
+    """
+
+    __tablename__ = "files"
+    model_id: Mapped[str | None] = mapped_column(
+        ForeignKey("models.id", ondelete="SET NULL"), index=True
+    )
+    size: Mapped[int] = mapped_column(BigInteger)
+    sha256: Mapped[str | None]
+    remove_after: Mapped[float | None]
 
 
 class Shard(Row):
@@ -69,13 +84,27 @@ class Shard(Row):
     file: Mapped[str]
 
 
+class Version(Row):
+    __tablename__ = "versions"
+    __table_args__ = (UniqueConstraint("model_id", "number"),)
+    model_id: Mapped[str] = mapped_column(ForeignKey("models.id", ondelete="CASCADE"))
+    number: Mapped[int]
+    file: Mapped[str]
+    images: Mapped[int] = mapped_column(BigInteger, default=0)
+    validation_accuracy: Mapped[float | None]
+    serving: Mapped[dict[str, Any]] = mapped_column(JSON, default=dict)
+
+
 class Job(Row):
     __tablename__ = "jobs"
     model_id: Mapped[str] = mapped_column(ForeignKey("models.id", ondelete="CASCADE"), index=True)
     state: Mapped[str] = mapped_column(default="queued", index=True)
     request: Mapped[dict[str, Any]] = mapped_column(JSON)
     progress: Mapped[dict[str, Any]] = mapped_column(JSON, default=dict)
-    attempt: Mapped[int] = mapped_column(default=0)
+    events: Mapped[list[dict[str, Any]]] = mapped_column(JSON, default=list)
+    lease: Mapped[str | None]  # new for each trainer that takes the job
     lease_ends: Mapped[float] = mapped_column(default=0)
+    deaths: Mapped[int] = mapped_column(default=0)  # of trainers, since the last checkpoint
+    checkpoint_file: Mapped[str | None]
     hardware: Mapped[str | None]
     error: Mapped[str | None]

@@ -1,68 +1,93 @@
-"""The process that takes jobs from the queue and runs them."""
+"""The process that takes jobs from the queue and runs them, alone or in a team."""
 
+import errno
 import logging
 import tempfile
 import threading
 import time
 from contextlib import ExitStack, suppress
-from typing import NoReturn
+from typing import NoReturn, Self
 
+import torch
+from obstore.exceptions import BaseError as BucketError
 from safetensors.torch import save_file
 from sqlalchemy.exc import OperationalError
 
 from veilvit_server import shards
 from veilvit_server.database import Database
-from veilvit_server.engine import load_network
+from veilvit_server.fast_path import calibrate_and_choose
+from veilvit_server.files import Files
 from veilvit_server.jobs import JobQueue, Lease, LeaseLostError
+from veilvit_server.loaded_models import load_weights
 from veilvit_server.settings import Settings
 from veilvit_server.storage import Storage
-from veilvit_shared.errors import VeilvitError
+from veilvit_shared.errors import NotFoundError, TrainingError
 from veilvit_shared.hardware import choose_hardware
 from veilvit_shared.messages import SPLITS, Progress
-from veilvit_shared.training import fine_tune
+from veilvit_shared.network import TileNetwork, Weights
+from veilvit_shared.team import Team
+from veilvit_shared.training import StoppedError, Watcher, fine_tune
 
-_POLL_SECONDS = 0.3
+_POLL_SECONDS = 0.2
+_OUTAGES = (OperationalError, BucketError)
 _log = logging.getLogger("veilvit.trainer")
 
 
 class Trainer:
     def __init__(self, settings: Settings) -> None:
-        self._queue = JobQueue(Database(settings.data), settings.lease_seconds)
-        self._storage = Storage(settings.data)
+        self._settings, self._team = settings, Team.join()
+        files = Files(Database(settings), settings)
+        self._queue, self._storage = JobQueue(files, settings), files.storage
         self._hardware = choose_hardware(settings.precision)
 
     def run(self) -> NoReturn:
         self._storage.sweep()
         _log.info("Trainer ready, on %s", self._hardware)
         while True:
-            if lease := self._queue.claim(str(self._hardware)):
-                try:
-                    self._attempt(lease)
-                except LeaseLostError:
-                    _log.info("Job %s was withdrawn", lease.job_id)
+            if lease := self._next_job():
+                self._attempt(lease)
             else:
                 time.sleep(_POLL_SECONDS)
 
+    def _next_job(self) -> Lease | None:
+        lease = None
+        if self._team.leads:
+            members = f" × {self._team.size}" if self._team.size > 1 else ""
+            try:
+                lease = self._queue.claim(f"{self._hardware}{members}")
+            except OperationalError as error:
+                _log.warning("Can't reach the database: %s", error.orig)
+                time.sleep(2)
+        announced = self._team.announce(lease.model_dump_json() if lease else "")
+        return Lease.model_validate_json(announced) if announced else None
+
     def _attempt(self, lease: Lease) -> None:
-        _log.info("Job %s started", lease.job_id)
+        about = {"job": lease.job_id}
+        _log.info("Job started", extra=about)
         try:
-            with _Heartbeat(self._queue, lease) as heartbeat:
-                self._train(lease, heartbeat)
-        except LeaseLostError:
-            raise
+            with _Keeper(self._queue, lease, self._storage, self._settings, self._team) as keeper:
+                self._train(lease, keeper)
+        except (StoppedError, LeaseLostError, NotFoundError):
+            _log.info("Job withdrawn", extra=about)
         except KeyboardInterrupt:
-            with suppress(LeaseLostError):
-                self._queue.give_back(lease)
+            if self._team.size == 1:  # torchrun also stops a team for a death, which must count
+                with suppress(LeaseLostError):
+                    self._queue.give_back(lease)
             raise
         except Exception as error:
-            known = isinstance(error, VeilvitError)
-            self._queue.fail(lease, str(error) if known else f"{type(error).__name__}: {error}")
-            _log.error("Job %s failed: %s", lease.job_id, error, exc_info=not known)
+            cause, in_team = _known_cause(error), self._team.size > 1
+            if cause is None and isinstance(error, _OUTAGES + (RuntimeError,) * in_team):
+                raise  # the job is not at fault, so it passes on as any dead trainer's does
+            _log.error("Job failed: %s", error, extra=about, exc_info=cause is None)
+            with suppress(LeaseLostError):
+                self._queue.fail(lease, cause or f"{type(error).__name__}: {error}")
+            if in_team and not isinstance(error, TrainingError):
+                raise  # the others are waiting for this one, so torchrun must restart them all
         else:
-            _log.info("Job %s succeeded", lease.job_id)
+            _log.info("Job succeeded", extra=about)
 
-    def _train(self, lease: Lease, heartbeat: "_Heartbeat") -> None:
-        storage = self._storage
+    def _train(self, lease: Lease, keeper: "_Keeper") -> None:
+        storage, hardware = self._storage, self._hardware
         with ExitStack() as files:
             train, validation = (
                 shards.join(
@@ -72,49 +97,84 @@ class Trainer:
                 )
                 for split in SPLITS
             )
-            network = load_network(storage, lease.network, lease.base_file)
-            best, progress = fine_tune(
-                network, train, validation, lease.request.recipe, self._hardware, heartbeat.report
-            )
+            network = TileNetwork(lease.network, load_weights(storage, lease.base_file))
+            recipe = lease.request.recipe
+            progress = fine_tune(network, train, validation, recipe, hardware, keeper, self._team)
+            if not self._team.leads:
+                return
+            serving = calibrate_and_choose(network, train, validation, hardware)
         with storage.scratch_file() as path:
-            save_file(best, path)
-            trained = storage.add(lease.model_id, "trained", path)
-        try:
-            replaced = self._queue.publish(lease, trained, progress.model_dump())
-        except LeaseLostError:
-            storage.remove(trained)
-            raise
-        if replaced:
-            storage.remove(replaced)
+            save_file(network.state_dict(), path)
+            images = len(train.labels) + len(validation.labels)
+            self._queue.publish(lease, path, progress, serving, images)
 
 
-class _Heartbeat(threading.Thread):
-    """Renews a lease and stores the latest progress, however long one step takes."""
+class _Keeper(Watcher):
+    """Keeps a job's lease, progress and checkpoint, however long one step takes."""
 
-    def __init__(self, queue: JobQueue, lease: Lease) -> None:
-        super().__init__(daemon=True)
-        self._queue, self._lease = queue, lease
-        self._progress = Progress()
+    def __init__(
+        self, queue: JobQueue, lease: Lease, storage: Storage, settings: Settings, team: Team
+    ) -> None:
+        self._queue, self._lease, self._storage = queue, lease, storage
+        self._settings, self._leads = settings, team.leads
+        self.scratch = storage.scratch
+        self._progress: Progress | None = None
+        self._saved = time.monotonic()
         self._ended = threading.Event()
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
 
-    def __enter__(self) -> "_Heartbeat":
-        self.start()
+    def __enter__(self) -> Self:
+        self._heartbeat.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._ended.set()
-        self.join()
+        self._heartbeat.join()
 
-    def run(self) -> None:
-        while not self._ended.wait(min(0.5, self._queue.lease_seconds / 4)):
+    def report(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def should_stop(self) -> bool:
+        return self._ended.is_set()
+
+    def checkpoint(self) -> Weights | None:
+        file = self._lease.checkpoint_file
+        return load_weights(self._storage, file) if file else None
+
+    def wants_checkpoint(self) -> bool:
+        return self._leads and time.monotonic() - self._saved >= self._settings.checkpoint_seconds
+
+    def save(self, checkpoint: Weights) -> None:
+        try:
+            with self._storage.scratch_file() as path:
+                save_file(checkpoint, path)
+                self._queue.save_checkpoint(self._lease, path)
+        except (LeaseLostError, NotFoundError):
+            self._ended.set()  # so that a team stops together
+        except _OUTAGES as error:
+            _log.warning("Can't save a checkpoint: %s", error)
+        self._saved = time.monotonic()
+
+    def _beat(self) -> None:
+        while self._leads and not self._ended.wait(min(0.5, self._settings.lease_seconds / 4)):
             try:
-                self._queue.renew(self._lease, self._progress.model_dump())
+                self._queue.renew(self._lease, self._progress)
             except LeaseLostError:
                 self._ended.set()
             except OperationalError as error:
-                _log.warning("Can't renew the lease of job %s: %s", self._lease.job_id, error.orig)
+                _log.warning("Can't renew a lease: %s", error.orig)
 
-    def report(self, progress: Progress) -> None:
-        if self._ended.is_set():
-            raise LeaseLostError
-        self._progress = progress
+
+def _known_cause(error: Exception) -> str | None:
+    text = str(error).lower()  # torch, safetensors and SQLite give these only as text
+    if isinstance(error, TrainingError):
+        return str(error)
+    if (
+        getattr(error, "errno", None) == errno.ENOSPC
+        or "no space left" in text
+        or "is full" in text
+    ):
+        return "The server's disk is full. Its operator must free some space."
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "alloc" in text:
+        return "The trainer ran out of memory. Choose a smaller backbone, or a larger server."
+    return None

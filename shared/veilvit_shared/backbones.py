@@ -10,6 +10,7 @@ from veilvit_shared.errors import InputError
 class Geometry(NamedTuple):
     image_size: int
     patch: int
+    depth: int
 
 
 _NAMES = """
@@ -28,7 +29,11 @@ _NAMES = """
 
 # DINOv2 runs at 224 px too: its own 518 px would cost six times as much.
 ARCHITECTURES = {
-    name: Geometry(384 if name.endswith("_384") else 224, int(re.findall(r"patch(\d+)", name)[0]))
+    name: Geometry(
+        image_size=384 if name.endswith("_384") else 224,
+        patch=int(re.findall(r"patch(\d+)", name)[0]),
+        depth=24 if "_large_" in name else 12,
+    )
     for name in _NAMES.split()
 }
 DEFAULT_BACKBONE = "vit_small_patch16_224"

@@ -2,10 +2,13 @@
 
 import io
 import ipaddress
+import random
 import re
+import ssl
+import threading
 import time
 from collections.abc import Iterable, Mapping
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
@@ -13,7 +16,9 @@ from pydantic import BaseModel, ValidationError
 from veilvit_shared.errors import (
     REFUSALS,
     BadReplyError,
+    BusyError,
     InputError,
+    RateError,
     RefusedError,
     TokenError,
     UnreachableError,
@@ -23,10 +28,15 @@ from veilvit_shared.errors import (
 from veilvit_shared.messages import ErrorReply
 
 MAX_REPLY_BYTES = 16 * 2**20
+RETRY_SECONDS = 90
+_FIRST_CONTACT_SECONDS = 2  # a wrong address is more likely than a restart
+_LONGEST_PAUSE_SECONDS = 8
 _PATIENCE_SECONDS = 300
 _SLOWEST_BYTES_PER_SECOND = 10_000
+_MAX_HEAD_BYTES = 2**18
 
 Reply = TypeVar("Reply", bound=BaseModel)
+Content = bytes | Iterable[bytes] | None  # an iterable is read again for each try
 
 
 def checked_url(server: str) -> httpx.URL:
@@ -50,8 +60,20 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def trusting(authority: str) -> ssl.SSLContext:
+    """Trust only this certificate authority, given as PEM."""
+    try:
+        return ssl.create_default_context(cadata=authority)
+    except (ssl.SSLError, TypeError, ValueError):
+        raise InputError(
+            "The certificate authority can't be read.", "Give its certificate, as PEM."
+        ) from None
+
+
 class Connection:
-    def __init__(self, server: str, token: str, *, allow_http: bool = False) -> None:
+    def __init__(
+        self, server: str, token: str, *, allow_http: bool = False, authority: str | None = None
+    ) -> None:
         url = checked_url(server)
         secure = url.scheme == "https"
         if not (secure or allow_http or is_loopback(url.host)):
@@ -63,25 +85,37 @@ class Connection:
             raise TokenError(
                 "The token has spaces or characters that no token has.", "Copy it again."
             )
-        self.server = str(url)
+        self.server, self.authority = str(url), authority
+        self._reached = False
+        self._closed = threading.Event()
+        self._heads = _HeadWatch()
         # Plain HTTP must not go through a proxy, and has no use for slow-loading certificates.
         self._http = httpx.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {token}", "Accept-Encoding": "identity"},
             timeout=httpx.Timeout(_PATIENCE_SECONDS, connect=10),
-            trust_env=secure,
-            verify=secure,
+            limits=httpx.Limits(keepalive_expiry=4),  # uvicorn hangs up after 5 seconds
+            trust_env=secure and not is_loopback(url.host),
+            verify=trusting(authority) if authority else secure,
         )
 
     def close(self) -> None:
+        self._closed.set()
         self._http.close()
 
     def call(
-        self, method: str, path: str, kind: type[Reply], message: BaseModel | None = None
+        self,
+        method: str,
+        path: str,
+        kind: type[Reply],
+        message: BaseModel | None = None,
+        *,
+        repeatable: bool = True,
     ) -> Reply:
         """Send a JSON message, if any, and read the reply as `kind`."""
         content = message.model_dump_json().encode() if message else None
-        body, _ = self.send(method, path, content, {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json"}
+        body, _ = self.send(method, path, content, headers, repeatable=repeatable)
         try:
             return kind.model_validate_json(body)
         except ValidationError as error:
@@ -91,12 +125,14 @@ class Connection:
         self,
         method: str,
         path: str,
-        content: bytes | Iterable[bytes] | None = None,
+        content: Content = None,
         headers: Mapping[str, str] | None = None,
+        *,
+        repeatable: bool = True,
     ) -> tuple[bytes, httpx.Headers]:
         body = io.BytesIO()
-        reply_headers = self.stream(method, path, body, MAX_REPLY_BYTES, content, headers)
-        return body.getvalue(), reply_headers
+        reply = self.stream(method, path, body, MAX_REPLY_BYTES, content, headers, repeatable)
+        return body.getvalue(), reply
 
     def stream(
         self,
@@ -104,27 +140,61 @@ class Connection:
         path: str,
         sink: IO[bytes],
         limit: int,
-        content: bytes | Iterable[bytes] | None = None,
+        content: Content = None,
         headers: Mapping[str, str] | None = None,
+        repeatable: bool = True,
     ) -> httpx.Headers:
-        """Write a reply of at most `limit` bytes to `sink`."""
-        try:
-            with self._http.stream(method, path, content=content, headers=headers) as response:
-                if not response.is_success:
-                    raise self._refusal(response)
-                self._copy(response, sink, limit)
-                return response.headers
-        except httpx.TransportError as error:
-            raise UnreachableError(
-                f"Can't reach the server at {self.server} ({str(error) or type(error).__name__}).",
-                "Check the address, and that `veilvit-server serve` is running there.",
-            ) from None
+        """Write a reply of at most `limit` bytes to `sink`, and try again while the server is away.
+
+        A request that is not `repeatable` is sent again only if it can't have been acted on.
+        """
+        pause, first_failure = 0.25, None
+        while True:
+            try:
+                return self._once(method, path, sink, limit, content, headers)
+            except (BusyError, RateError) as error:
+                failure: VeilvitError = error
+                pause = max(pause, 1)  # what our server's Retry-After asks for
+            except httpx.TransportError as error:
+                failure = self._unreachable(error)
+                if not (repeatable or isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)):
+                    raise failure from None
+            first_failure = first_failure or time.monotonic()
+            patience = RETRY_SECONDS if self._reached else _FIRST_CONTACT_SECONDS
+            out_of_time = time.monotonic() + pause > first_failure + patience
+            if out_of_time or self._closed.wait(pause * random.uniform(1, 1.5)):
+                raise failure
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def bad_reply(self, problem: str) -> BadReplyError:
         return BadReplyError(
             f"The reply from {self.server} can't be used ({problem}).",
             "Check that a veilvit server is at this address, and ask its operator for the log.",
         )
+
+    def _once(
+        self,
+        method: str,
+        path: str,
+        sink: IO[bytes],
+        limit: int,
+        content: Content,
+        headers: Mapping[str, str] | None,
+    ) -> httpx.Headers:
+        sink.seek(0)
+        sink.truncate()
+        watch = {"trace": self._heads.trace}
+        try:
+            with self._http.stream(
+                method, path, content=content, headers=headers, extensions=watch
+            ) as response:
+                self._reached = True
+                if not response.is_success:
+                    raise self._refusal(response)
+                self._copy(response, sink, limit)
+                return response.headers
+        except _EndlessHeadError:
+            raise self.bad_reply("its headers never end") from None
 
     def _copy(self, response: httpx.Response, sink: IO[bytes], limit: int) -> None:
         started, size = time.monotonic(), 0
@@ -136,11 +206,50 @@ class Connection:
                 raise self.bad_reply("it arrives too slowly")
             sink.write(chunk)
 
-    def _refusal(self, response: httpx.Response) -> VeilvitError:
-        body = io.BytesIO()
+    def _refusal(self, response: httpx.Response) -> Exception:
+        body, status = io.BytesIO(), response.status_code
         self._copy(response, body, 2**16)
         try:
             reply = ErrorReply.model_validate_json(body.getvalue())
         except ValidationError:
-            return self.bad_reply(f"HTTP status {response.status_code}")
+            if status in (429, 502, 503, 504):  # from a proxy in front of the server
+                return httpx.ProxyError(f"HTTP status {status}")
+            return self.bad_reply(f"HTTP status {status}")
         return REFUSALS.get(reply.code, RefusedError)(reply.error, reply.hint)
+
+    def _unreachable(self, error: httpx.TransportError) -> UnreachableError:
+        hint = "Check the address, and that `veilvit-server serve` is running there."
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            hint = "Check the address. For a private authority, the owner passes --ca-file."
+        cause = str(error) or type(error).__name__
+        return UnreachableError(f"Can't reach the server at {self.server} ({cause}).", hint)
+
+
+class _EndlessHeadError(Exception):
+    pass
+
+
+class _HeadWatch(threading.local):
+    """Bounds what comes before a reply's body, since httpx takes "100 Continue" without end."""
+
+    deadline: float | None = None
+    size = 0
+
+    def trace(self, event: str, details: dict[str, Any]) -> None:
+        if event.endswith((".connect_tcp.complete", ".start_tls.complete")):
+            self._watch(details["return_value"])
+        elif ".receive_response_headers." in event:
+            waiting = event.endswith(".started")
+            self.deadline, self.size = time.monotonic() + _PATIENCE_SECONDS if waiting else None, 0
+
+    def _watch(self, stream: Any) -> None:
+        read = stream.read
+
+        def read_within_bounds(max_bytes: int, timeout: float | None = None) -> bytes:
+            if self.deadline and (self.size > _MAX_HEAD_BYTES or time.monotonic() > self.deadline):
+                raise _EndlessHeadError
+            content: bytes = read(max_bytes, timeout)
+            self.size += len(content)
+            return content
+
+        stream.read = read_within_bounds

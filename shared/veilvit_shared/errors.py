@@ -1,6 +1,9 @@
 """One exception tree. Every error names its cause, and its hint names the next step."""
 
-from pydantic import ValidationError
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class VeilvitError(Exception):
@@ -70,9 +73,24 @@ class TooLargeError(RefusedError):
     code = "too_large"
 
 
+class QuotaError(RefusedError):
+    status = 413
+    code = "over_quota"
+
+
+class RateError(RefusedError):
+    status = 429
+    code = "too_many_requests"
+
+
 class BusyError(RefusedError):
     status = 503
     code = "busy"
+
+
+class DiskFullError(RefusedError):
+    status = 507
+    code = "disk_full"
 
 
 REFUSALS: dict[str, type[RefusedError]] = {
@@ -80,7 +98,7 @@ REFUSALS: dict[str, type[RefusedError]] = {
 }
 
 
-def first_problem(error: ValidationError) -> str:
+def first_problem(error: "ValidationError") -> str:
     """Describe a failed validation without quoting the input, which may be a secret."""
     problem = error.errors()[0]
     place = ".".join(map(str, problem["loc"]))

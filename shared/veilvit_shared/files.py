@@ -22,9 +22,10 @@ def refuse_existing(path: Path) -> None:
 
 
 @contextmanager
-def new_private_file(path: Path) -> Iterator[Path]:
-    """Yield a draft, mode 0600, that becomes `path` if the block ends well. Never overwrites."""
-    refuse_existing(path)
+def new_private_file(path: Path, *, replace: bool = False) -> Iterator[Path]:
+    """Yield a draft, mode 0600, that becomes `path` if the block ends well."""
+    if not replace:
+        refuse_existing(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".veilvit-") as folder:
         draft = Path(folder, "draft")
@@ -32,12 +33,18 @@ def new_private_file(path: Path) -> Iterator[Path]:
         draft.chmod(0o600)
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
-        refuse_existing(path)
-        draft.rename(path)
+        if not replace:
+            refuse_existing(path)
+        draft.replace(path)
 
 
 def write_private(path: Path, content: bytes) -> None:
     with new_private_file(path) as draft:
+        draft.write_bytes(content)
+
+
+def replace_private(path: Path, content: bytes) -> None:
+    with new_private_file(path, replace=True) as draft:
         draft.write_bytes(content)
 
 

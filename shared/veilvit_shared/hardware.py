@@ -14,23 +14,31 @@ Precision = Literal["auto", "fp32", "bf16"]
 class Hardware:
     device: torch.device
     bf16: bool
+    int8: bool = False  # whether work that needs no gradients may use it
+    exact: bool = False  # fp32 was asked for, so answers take no short cut
+
+    @property
+    def query_batch(self) -> int:
+        """Larger batches fall out of a processor's cache, and only add to the wait."""
+        return 64 if self.device.type == "cuda" else 4
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
     def __str__(self) -> str:
-        return f"{self.device.type} {'bf16' if self.bf16 else 'fp32'}"
+        return f"{self.device.type} {'bf16' if self.bf16 else 'fp32'}{' and int8' * self.int8}"
 
 
 @functools.cache
 def choose_hardware(precision: Precision = "auto") -> Hardware:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if precision != "auto":
-        return Hardware(device, precision == "bf16")
+        return Hardware(device, precision == "bf16", exact=precision == "fp32")
     if device.type == "cuda":
         return Hardware(device, torch.cuda.is_bf16_supported(including_emulation=False))
     # bf16 is several times faster than fp32 on some processors and far slower on others.
-    return Hardware(device, 1.3 * _matmul_seconds(torch.bfloat16) < _matmul_seconds(torch.float32))
+    bf16 = 1.3 * _matmul_seconds(torch.bfloat16) < _matmul_seconds(torch.float32)
+    return Hardware(device, bf16, int8=torch.backends.cpu.get_cpu_capability().startswith("AVX"))
 
 
 def _matmul_seconds(dtype: torch.dtype) -> float:

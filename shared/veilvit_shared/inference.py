@@ -13,6 +13,7 @@ from veilvit_shared.messages import Message
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 MAX_QUERY_IMAGES = 64
 MAX_QUERY_BYTES = 32 * 2**20
+MAX_JSON_BYTES = 8 * 2**20  # parsed, JSON takes many times its size
 _DTYPES: dict[str, np.dtype[Any]] = {"UINT8": np.dtype("u1"), "FP32": np.dtype("<f4")}
 
 
@@ -50,6 +51,7 @@ class Query(Message):
 
 class Answer(Message):
     model_name: str
+    model_version: str | None = None
     id: str | None = None
     outputs: list[Tensor] = Field(min_length=1, max_length=1)
 
@@ -67,11 +69,11 @@ def encode_query(tiles: NDArray[np.uint8], key_id: str) -> tuple[bytes, dict[str
 
 
 def encode_answer(
-    model: str, query: Query, logits: NDArray[np.float32]
+    model: str, version: int, query: Query, logits: NDArray[np.float32]
 ) -> tuple[bytes, dict[str, str]]:
     """The body and headers of an answer, in the form that `query` asked for."""
     tensor = _describe("logits", "FP32", logits, query.wants_binary)
-    answer = Answer(model_name=model, id=query.id, outputs=[tensor])
+    answer = Answer(model_name=model, model_version=str(version), id=query.id, outputs=[tensor])
     return _frame(answer, logits.astype(_DTYPES["FP32"]) if query.wants_binary else None)
 
 
@@ -80,6 +82,8 @@ def split_body(body: bytes, json_length: str | None, kind: type[Head]) -> tuple[
     if json_length is not None and not (json_length.isdecimal() and int(json_length) <= len(body)):
         raise ValueError(f"{JSON_LENGTH_HEADER} does not fit the body")
     length = len(body) if json_length is None else int(json_length)
+    if length > MAX_JSON_BYTES:
+        raise ValueError(f"its JSON is over {MAX_JSON_BYTES:,} bytes; use binary tensors")
     try:
         return kind.model_validate_json(body[:length]), memoryview(body)[length:]
     except ValidationError as error:

@@ -7,23 +7,25 @@ from pydantic import Field
 
 from veilvit_shared.cipher import Cipher
 from veilvit_shared.files import read_record, write_private
-from veilvit_shared.messages import MAX_CLASSES, KeyId, Message, ModelName, Token
+from veilvit_shared.messages import MAX_CLASSES, Identifier, Message, ModelName, Token
 
 
 class Invitation(Message):
     format: Literal["veilvit-invitation"] = "veilvit-invitation"
     version: Literal[1] = 1
+    id: Identifier | None = None  # by which the owner can revoke it
     server: str
+    authority: str | None = Field(default=None, repr=False)  # a private CA's certificate, as PEM
     model: ModelName
     token: Token
-    key_id: KeyId
+    key_id: Identifier
     cipher: Cipher
     classes: list[str] = Field(min_length=2, max_length=MAX_CLASSES, repr=False)  # server's order
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: str | Path) -> Self:
         hint = "Ask the model's owner for a file made by `veilvit-owner invite`."
-        return read_record(path, cls, "an invitation that this version reads", hint)
+        return read_record(Path(path), cls, "an invitation that this version reads", hint)
 
     def save(self, path: Path) -> None:
         write_private(path, self.model_dump_json().encode())

@@ -1,14 +1,15 @@
 """The JSON messages of the management API under /v1, and the limits that both ends know."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
 from veilvit_shared.backbones import ARCHITECTURES
 from veilvit_shared.errors import InputError
 
 CHECKSUM_HEADER = "X-Checksum-SHA256"
+MAX_EVENTS = 100
 MAX_CLASSES = 10_000
 MAX_EPOCHS = 1000
 MAX_SHARDS = 100_000
@@ -17,19 +18,22 @@ MAX_WEIGHTS_BYTES = 2 * 2**30
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
 
 ModelName = Annotated[str, Field(pattern=NAME_PATTERN)]
-KeyId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Token = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,200}$", repr=False)]
+Identifier = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Time = Annotated[float, Field(ge=0, le=2e10)]  # seconds since 1970
+VersionNumber = Annotated[int, Field(ge=1, lt=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Split = Literal["train", "validation"]
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 SPLITS: tuple[Split, ...] = ("train", "validation")
+JOB_STATES: tuple[JobState, ...] = get_args(JobState)
 ACTIVE_STATES: tuple[JobState, ...] = ("queued", "running")
 
 
-def checked_name(name: str) -> str:
+def checked_name(name: str, of: str = "a model") -> str:
     if not re.fullmatch(NAME_PATTERN, name):
         raise InputError(
-            f"{name!r} can't be a model's name.",
+            f"{name!r} can't be {of}'s name.",
             "Use up to 64 ASCII letters, digits, dots, dashes and underscores, "
             "starting with a letter or digit.",
         )
@@ -37,7 +41,9 @@ def checked_name(name: str) -> str:
 
 
 class Message(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, hide_input_in_errors=True, defer_build=True
+    )
 
 
 class NetworkSpec(Message):
@@ -53,11 +59,15 @@ class NetworkSpec(Message):
     def _fits_the_architecture(self) -> Self:
         if self.architecture not in ARCHITECTURES:
             raise ValueError("the architecture is not on the allow-list")
-        image_size, patch = ARCHITECTURES[self.architecture]
+        image_size, patch, _ = ARCHITECTURES[self.architecture]
         patches = (image_size // patch) ** 2
         if self.tiles > patches or (self.positions == "per_tile" and self.tiles != patches):
             raise ValueError(f"the architecture has {patches} positions")
         return self
+
+    @property
+    def depth(self) -> int:
+        return ARCHITECTURES[self.architecture].depth
 
     @property
     def values(self) -> int:
@@ -71,17 +81,18 @@ class Recipe(Message):
     epochs: int = Field(ge=1, le=MAX_EPOCHS)
     batch_size: int = Field(default=32, ge=1, le=256)
     learning_rate: float = Field(default=1e-4, gt=0, le=1)
-    head_learning_rate: float = Field(default=2e-3, gt=0, le=1)
+    head_learning_rate: float = Field(default=3e-4, gt=0, le=1)
     layer_decay: float = Field(default=1, gt=0, le=1)
     weight_decay: Share = 0.05
     label_smoothing: Share = 0
     tile_keep: float = Field(default=1, gt=0, le=1)
+    frozen_blocks: int = Field(default=0, ge=0, le=100)  # with the embedding under them
     averaging: Share = 0  # the share of all steps that the kept weights are a running mean of
     seed: int = Field(default=0, ge=0, lt=2**32)
 
 
 class ModelRequest(Message):
-    key_id: KeyId
+    key_id: Identifier
     network: NetworkSpec
 
 
@@ -100,7 +111,7 @@ class EpochResult(Message):
 class Progress(Message):
     fraction: Share = 0
     seconds_left: float | None = Field(default=None, ge=0, le=1e9)
-    history: list[EpochResult] = Field(default=[], max_length=MAX_EPOCHS)
+    history: list[EpochResult] = Field(default=[], max_length=MAX_EPOCHS + 1)
 
     @property
     def best(self) -> EpochResult | None:
@@ -112,22 +123,54 @@ class Progress(Message):
         )
 
 
+class JobEvent(Message):
+    time: Time
+    text: str = Field(max_length=2000)
+
+
 class JobInfo(Message):
     state: JobState
     recipe: Recipe
+    shards: dict[Split, int]
     progress: Progress
     hardware: str | None = Field(max_length=200)
     error: str | None = Field(max_length=2000)
+    events: list[JobEvent] = Field(max_length=MAX_EVENTS)
+
+
+class Serving(Message):
+    """How a version is run, and how that compared with the whole fp32 model on validation."""
+
+    precision: Literal["fp32", "bf16", "int8"] = "fp32"
+    thinning: dict[int, int] = Field(default={}, max_length=8)  # block: tiles that go on from it
+    agreement: Share = 1
+
+    def __str__(self) -> str:
+        return self.precision + ", thinned" * bool(self.thinning)
+
+
+class VersionInfo(Message):
+    number: VersionNumber
+    created: Time
+    images: int
+    validation_accuracy: Share | None
+    serving: Serving
 
 
 class ModelInfo(Message):
     name: ModelName
-    key_id: KeyId
+    key_id: Identifier
     network: NetworkSpec
     has_weights: bool
     images: dict[Split, int]
-    served: bool
+    served_version: VersionNumber | None
+    versions: list[VersionInfo] = Field(max_length=1000)
     job: JobInfo | None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def served(self) -> bool:
+        return self.served_version is not None
 
     @property
     def state(self) -> str:
@@ -142,7 +185,29 @@ class ShardList(Message):
     shards: dict[Split, list[int]]
 
 
-class IssuedToken(Message):
+class ServeRequest(Message):
+    version: VersionNumber
+
+
+class RotationRequest(Message):
+    successor: ModelName
+
+
+class InvitationRequest(Message):
+    seconds: float | None = Field(default=None, gt=0, le=4e9)  # until it expires
+
+
+class InvitationInfo(Message):
+    id: Identifier
+    created: Time
+    expires: Time | None
+
+
+class InvitationList(Message):
+    invitations: list[InvitationInfo]
+
+
+class IssuedToken(InvitationInfo):
     token: Token
 
 

@@ -4,6 +4,7 @@ import io
 import math
 import os
 import re
+import struct
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -13,14 +14,31 @@ import numpy as np
 import pi_heif
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from veilvit_shared.bit_depth import Source, in_eight_bits
 from veilvit_shared.errors import PhotoError
 from veilvit_shared.parallel import Item, Result, in_parallel
 from veilvit_shared.tiling import Pixels, Tiling
 
 MAX_PIXELS = 250_000_000
-_PHOTO_NAME = re.compile(r"\.(jpe?g|jpe|jfif|png|hei[cf]|webp|tiff?|bmp|gif|avif)$", re.IGNORECASE)
+MAX_FILE_BYTES = 2**30
+NOT_A_PHOTO = "its name is not that of a JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP or GIF."
+_PHOTO_NAME = re.compile(
+    r"\.(jpe?g|jpe|jfif|png|hei[cf]|hif|webp|tiff?|bmp|gif|avif)$", re.IGNORECASE
+)
 # Pillow's other decoders include one that runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "HEIF", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
+_CLUTTER = {
+    *(
+        "__macosx",
+        "icon\r",
+        "thumbs.db",
+        "desktop.ini",
+        "$recycle.bin",
+        "system volume information",
+    ),
+    *("lost+found", "@eadir", "@recycle", "#recycle", "#snapshot"),
+    *("veilvit-audit", "veilvit-demo", "veilvit-dry-run.png"),
+}
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -41,7 +59,7 @@ Photo = str | Path | bytes | Image.Image | Pixels
 
 def is_clutter(name: str) -> bool:
     """Whether a file or folder is one that systems, or our own reports, leave beside photos."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "veilvit-audit", "veilvit-demo")
+    return name.startswith(".") or name.casefold() in _CLUTTER
 
 
 def is_photo(name: str) -> bool:
@@ -49,7 +67,11 @@ def is_photo(name: str) -> bool:
 
 
 def find_photos(folder: Path) -> Iterator[Path]:
-    """Every photo under a folder, in a fixed order."""
+    return (path for path in find_files(folder) if is_photo(path.name))
+
+
+def find_files(folder: Path) -> Iterator[Path]:
+    """Every file under a folder but the clutter, in a fixed order."""
     visited = set()
     for parent, folders, files in os.walk(folder, followlinks=True, onerror=_raise):
         real = Path(parent).resolve()
@@ -59,7 +81,7 @@ def find_photos(folder: Path) -> Iterator[Path]:
         visited.add(real)
         folders[:] = sorted(name for name in folders if not is_clutter(name))
         for name in sorted(files):
-            if is_photo(name):
+            if not is_clutter(name):
                 yield Path(parent, name)
 
 
@@ -84,20 +106,20 @@ def read_photo_and_side(photo: Photo, size: int, multiple: int = 1) -> tuple[Pix
         if isinstance(photo, np.ndarray):
             photo = _from_array(photo)
         if isinstance(photo, Image.Image):
-            return _square(photo, size, multiple), min(photo.size)
+            return _square(photo, getattr(photo, "filename", None), size, multiple), min(photo.size)
         source = io.BytesIO(photo) if isinstance(photo, bytes) else photo
         with Image.open(source, formats=_FORMATS) as image:
             side = min(image.size)
             # JPEG decodes quickly at 1/2, 1/4 or 1/8; the margin keeps the resize in charge.
             image.draft(None, (math.ceil(1.5 * size),) * 2)
-            return _square(image, size, multiple), side
+            return _square(image, source, size, multiple), side
     except Image.DecompressionBombError:
         cause = f"It has more than {MAX_PIXELS // 10**6} megapixels."
         raise PhotoError(cause, "Save a smaller copy.") from None
     except UnidentifiedImageError:
         cause = "It is empty, or not an image in a known format."
         raise PhotoError(cause, "Use JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP or GIF.") from None
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error) as error:
         cause = getattr(error, "strerror", None) or str(error).strip()
         raise PhotoError(f"It can't be read: {cause}.", "Check the file.") from None
 
@@ -129,34 +151,18 @@ def _from_array(array: Pixels) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _square(image: Image.Image, size: int, multiple: int) -> Pixels:
+def _square(image: Image.Image, source: Source | None, size: int, multiple: int) -> Pixels:
     profile = image.info.get("icc_profile")
-    flat = _on_white(_eight_bit(image))
+    flat = _on_white(in_eight_bits(image, source))
     side = min(flat.size) // multiple * multiple or min(flat.size)
     left, top = (flat.width - side) / 2, (flat.height - side) / 2
     box = (left, top, left + side, top + side)
     square = flat.resize((size, size), Image.Resampling.BICUBIC, box, reducing_gap=3)
     # The central square is the same whichever way up the photo is, so turn the small copy.
     # Pillow's exif_transpose also rewrites the other tags, and fails on a mistyped one.
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
-    if orientation in _UPRIGHT:
-        square = square.transpose(_UPRIGHT[orientation])
+    with suppress(KeyError, TypeError, SyntaxError, struct.error):  # no orientation, or bad EXIF
+        square = square.transpose(_UPRIGHT[image.getexif()[ExifTags.Base.Orientation]])
     return np.asarray(_in_srgb(square, profile))
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow clips deep grey images, so scale them."""
-    if not image.mode.startswith(("I", "F")):
-        return image
-    deep = np.nan_to_num(np.asarray(image, np.float32))
-    # Scanners and cameras often keep 12 bits in a 16-bit file, and floats run from 0 to 1.
-    ranges = (1, 255, 4095, 65535) if image.mode == "F" else (4095, 65535)
-    brightest = float(deep.max())
-    white = next((top for top in ranges if brightest <= top), brightest)
-    grey = (deep.clip(0) * (255 / white)).round().astype(np.uint8)
-    if "transparency" in image.info:
-        grey[deep == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
 
 
 def _on_white(image: Image.Image) -> Image.Image:

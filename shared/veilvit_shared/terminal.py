@@ -1,8 +1,12 @@
 """What the three commands share: errors without tracebacks, and text that stays text."""
 
+import gc
 import importlib
+import io
+import os
 import sys
 import unicodedata
+from types import ModuleType
 
 from veilvit_shared.errors import VeilvitError
 
@@ -21,8 +25,10 @@ def printable(text: str) -> str:
 
 
 def run_command(party: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        importlib.import_module(f"veilvit_{party}.cli").app(prog_name=f"veilvit-{party}")
+        _load_quickly(f"veilvit_{party}.cli").app(prog_name=f"veilvit-{party}")
     except VeilvitError as error:
         sys.exit(f"Error: {printable(str(error))}")
     except ModuleNotFoundError as error:
@@ -34,3 +40,15 @@ def run_command(party: str) -> None:
         place = f"{error.filename}: " if error.filename else ""
         cause = printable(f"{place}{error.strerror or error}")
         sys.exit(f"Error: {cause}. Check the path, its permissions and the free space.")
+
+
+def _load_quickly(module: str) -> ModuleType:
+    """Starting up is most of the time that one query takes."""
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]  # httpx's own command line
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()

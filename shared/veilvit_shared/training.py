@@ -1,35 +1,59 @@
-"""The one fine-tuning loop."""
+"""The one fine-tuning loop, for one process or a team of them.
+
+Every random choice comes from the recipe's seed and the step's number. So a run that resumes
+from a checkpoint, or that is spread over a team, takes the same steps as any other.
+"""
 
 import math
+import tempfile
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, cast
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.nn.parallel import DistributedDataParallel
 
+from veilvit_shared.closed_form import calibrating_scale, ridge
 from veilvit_shared.errors import TrainingError
+from veilvit_shared.examples import Examples, Indices, Tokens, pieces
 from veilvit_shared.hardware import Hardware
+from veilvit_shared.int8 import quantised
 from veilvit_shared.messages import EpochResult, Progress, Recipe
-from veilvit_shared.network import TileNetwork, Weights, scale
+from veilvit_shared.network import TileNetwork, Weights
+from veilvit_shared.optimiser import Optimiser
+from veilvit_shared.team import Team
 
-_WARM_UP_SHARE = 0.1
-_SCORING_BATCH = 16
-
-
-class TileSource(Protocol):
-    """An array of (images, tiles, values), or a file that is indexed like one."""
-
-    def __getitem__(self, images: NDArray[np.intp], /) -> NDArray[np.uint8]: ...
+_HEAD_START_IMAGES = (320, 2048)  # at least and at most
+_HEAD_START_A_CLASS = 16
 
 
-class Examples(NamedTuple):
-    tiles: TileSource
-    labels: NDArray[np.int64]
+class StoppedError(Exception):
+    """A `Watcher` asked for it."""
+
+
+class Watcher:
+    """What a run tells, and asks of, whoever started it."""
+
+    scratch: Path | None = None  # for the frozen blocks' cache
+
+    def report(self, progress: Progress) -> None:
+        pass
+
+    def should_stop(self) -> bool:
+        return False
+
+    def checkpoint(self) -> Weights | None:
+        """The last one that was saved."""
+        return None
+
+    def wants_checkpoint(self) -> bool:
+        return False
+
+    def save(self, checkpoint: Weights) -> None:
+        pass
 
 
 def fine_tune(
@@ -38,107 +62,186 @@ def fine_tune(
     validation: Examples,
     recipe: Recipe,
     hardware: Hardware,
-    report: Callable[[Progress], None] = lambda progress: None,
-) -> tuple[Weights, Progress]:
-    """Train `network`, and return the weights of its best epoch. `report` may raise to stop it."""
+    watcher: Watcher | None = None,
+    team: Team | None = None,
+) -> Progress:
+    """Train `network`, and leave it with the weights of its best epoch."""
     network.to(hardware.device)
-    random = np.random.default_rng(recipe.seed)
-    batches = math.ceil(len(train.labels) / recipe.batch_size)
-    steps = recipe.epochs * batches
-    optimiser = torch.optim.AdamW(_parameter_groups(network, recipe), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: _rate(step, steps))
-    decay = 1 - 1 / max(recipe.averaging * steps, 1)
-    average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(decay)) if decay else None
-    candidate = cast(TileNetwork, average.module) if average else network
-    history: list[EpochResult] = []
-    best: Weights = {}
-    started = time.monotonic()
+    watcher, frozen = watcher or Watcher(), recipe.frozen_blocks
+    stem = quantised(network, frozen) if frozen and hardware.int8 else network
+    with ExitStack() as files:
 
-    def progress() -> Progress:
-        done = schedule.last_epoch / steps  # the scheduler's name for steps taken
-        left = (time.monotonic() - started) * (1 - done) / done
-        return Progress(fraction=done, seconds_left=left, history=history)
+        def tokens(examples: Examples) -> Tokens:
+            cache = None
+            if frozen and hardware.device.type == "cpu":  # a GPU outruns the disk
+                cache = files.enter_context(tempfile.TemporaryFile(dir=watcher.scratch))
+            return Tokens(examples, stem, frozen, hardware, cache)
 
-    for epoch in range(1, recipe.epochs + 1):
-        network.train()
-        total_loss = 0.0
-        for images in np.array_split(random.permutation(len(train.labels)), batches):
-            labels = torch.tensor(train.labels[images], device=hardware.device)
-            tiles = _some_tiles(train.tiles[images], recipe.tile_keep, random, hardware.device)
-            with hardware.autocast():
-                logits = network(*tiles)
-            loss = functional.cross_entropy(
-                logits.float(), labels, label_smoothing=recipe.label_smoothing
-            )
-            total_loss += _finite(loss.item(), epoch)
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, foreach=True)
-            optimiser.step()
-            optimiser.zero_grad()
-            schedule.step()
-            if average:
-                average.update_parameters(network)
-            report(progress())
-        validation_loss, accuracy = score(candidate, validation, hardware)
-        result = EpochResult(
-            epoch=epoch,
-            train_loss=total_loss / batches,
-            validation_loss=_finite(validation_loss, epoch),
-            validation_accuracy=accuracy,
-        )
-        history.append(result)
-        if progress().best == result:
-            best = {name: t.to("cpu", copy=True) for name, t in candidate.state_dict().items()}
-        report(progress())
-    return best, progress()
+        learner = _Learner(network, tokens(train), frozen)
+        return _Run(learner, tokens(validation), recipe, hardware, watcher, team or Team()).finish()
 
 
-def score(network: TileNetwork, examples: Examples, hardware: Hardware) -> tuple[float, float]:
-    """Mean loss and accuracy, on whole images."""
-    network.eval()
-    count = len(examples.labels)
-    loss = right = 0.0
-    for images in np.array_split(np.arange(count), math.ceil(count / _SCORING_BATCH)):
-        logits = torch.from_numpy(network.logits(examples.tiles[images], hardware))
-        labels = torch.from_numpy(examples.labels[images])
-        loss += functional.cross_entropy(logits, labels, reduction="sum").item()
-        right += (logits.argmax(dim=1) == labels).sum().item()
-    return loss / count, right / count
+class _Learner(nn.Module):
+    """From images' numbers to logits, as one module for DistributedDataParallel to wrap."""
+
+    def __init__(self, network: TileNetwork, tokens: Tokens, frozen: int) -> None:
+        super().__init__()
+        self.network, self.tokens, self._frozen = network, tokens, frozen
+
+    def forward(self, images: Indices, places: Indices | None) -> Tensor:
+        return self.network.head(self.features(self.tokens(images, places))).float()
+
+    def features(self, tokens: Tensor) -> Tensor:
+        return self.network.pool(self.network.run(tokens, start=self._frozen))
 
 
-def _some_tiles(
-    tiles: NDArray[np.uint8], share: float, random: np.random.Generator, device: torch.device
-) -> tuple[Tensor, Tensor | None]:
-    """A random share of each image's tiles, and their places. It is faster, and needs no key."""
-    if share == 1:
-        return scale(torch.tensor(tiles, device=device)), None
-    places = random.random(tiles.shape[:2]).argsort(axis=1)[:, : math.ceil(share * tiles.shape[1])]
-    kept = tiles[np.arange(len(tiles))[:, None], places]
-    return scale(torch.tensor(kept, device=device)), torch.tensor(places, device=device)
+class _Run:
+    def __init__(
+        self,
+        learner: _Learner,
+        validation: Tokens,
+        recipe: Recipe,
+        hardware: Hardware,
+        watcher: Watcher,
+        team: Team,
+    ) -> None:
+        self._learner, self._validation, self._recipe = learner, validation, recipe
+        self._hardware, self._watcher, self._team = hardware, watcher, team
+        self._labels = learner.tokens.labels
+        self._batches = math.ceil(len(self._labels) / recipe.batch_size)
+        self._steps = recipe.epochs * self._batches
+        self._optimiser = Optimiser(learner.network, recipe, self._steps)
+        # A larger batch is taken in pieces, so that no recipe can ask for unbounded memory.
+        self._piece = 64 if hardware.device.type == "cuda" else 16
+        self._step, self._epoch_loss = 0, 0.0
+        self._history: list[EpochResult] = []
+        self._best: Weights = {}
 
-
-def _parameter_groups(network: TileNetwork, recipe: Recipe) -> list[dict[str, Any]]:
-    depth = len(network.blocks)
-    groups: dict[tuple[float, float], list[Tensor]] = {}
-    for name, parameter in network.named_parameters():
-        part, _, rest = name.partition(".")
-        if part == "head":
-            rate = recipe.head_learning_rate
+    def finish(self) -> Progress:
+        if checkpoint := self._watcher.checkpoint():
+            self._restore(checkpoint)
         else:
-            layer = int(rest.partition(".")[0]) + 1 if part == "blocks" else 0
-            above = 0 if part == "norm" else depth - layer
-            rate = recipe.learning_rate * recipe.layer_decay**above
-        decays = name.endswith("weight") and parameter.ndim > 1
-        groups.setdefault((rate, recipe.weight_decay if decays else 0), []).append(parameter)
-    return [
-        {"params": parameters, "lr": rate, "weight_decay": decay}
-        for (rate, decay), parameters in groups.items()
-    ]
+            self._start_head()
+        model = DistributedDataParallel(self._learner) if self._team.size > 1 else self._learner
+        started, first_step = time.monotonic(), self._step
+        for epoch in range(self._step // self._batches + 1, self._recipe.epochs + 1):
+            order = np.random.default_rng([self._recipe.seed, 0, epoch]).permutation(
+                len(self._labels)
+            )
+            for images in np.array_split(order, self._batches)[self._step % self._batches :]:
+                self._learn(model, images, epoch)
+                if self._step % self._batches == 0:
+                    self._end_epoch(epoch)
+                pace = (time.monotonic() - started) / (self._step - first_step)
+                self._watcher.report(self._progress(pace))
+                if self._watcher.wants_checkpoint():
+                    self._watcher.save(self._state())
+        self._learner.network.load_state_dict(self._best, strict=False)
+        return self._progress(0)
 
+    @torch.no_grad()
+    def _start_head(self) -> None:
+        """Epoch 0 fits only the head. With very few photos, no later epoch may beat it."""
+        network = self._learner.network
+        count = np.clip(_HEAD_START_A_CLASS * network.spec.classes, *_HEAD_START_IMAGES)
+        random = np.random.default_rng([self._recipe.seed, 1])
+        images = random.permutation(len(self._labels))[:count]
+        with self._hardware.autocast():
+            features = [
+                self._learner.features(self._learner.tokens(piece))
+                for piece in pieces(images, self._hardware.query_batch)
+            ]
+        fit = ridge(torch.cat(features), self._labels[images], network.spec.classes)
+        factor = calibrating_scale(fit.left_out, self._labels[images])
+        head = {"weight": factor * fit.weight, "bias": factor * fit.bias}
+        network.head.load_state_dict(head)
+        self._epoch_loss = functional.cross_entropy(
+            factor * fit.left_out, self._labels[images]
+        ).item()
+        self._end_epoch(0)
 
-def _rate(step: int, steps: int) -> float:
-    """A linear warm-up into a cosine."""
-    return min((step + 1) / (_WARM_UP_SHARE * steps), (1 + math.cos(math.pi * step / steps)) / 2)
+    def _learn(self, model: nn.Module, images: Indices, epoch: int) -> None:
+        places = self._places(images, np.random.default_rng([self._recipe.seed, 2, self._step]))
+        mine = np.arange(len(images))[self._team.rank :: self._team.size]
+        # A member with no image must still take part, so it takes one that counts for nothing.
+        weight = self._team.size / len(images) if len(mine) else 0
+        parts = list(pieces(mine, self._piece)) or [np.zeros(1, np.intp)]
+        total = torch.zeros((), device=self._hardware.device)
+        for part in parts:
+            unsynced = isinstance(model, DistributedDataParallel) and part is not parts[-1]
+            with model.no_sync() if unsynced else nullcontext():  # type: ignore[operator]
+                with self._hardware.autocast():
+                    logits = model(images[part], None if places is None else places[part])
+                loss = weight * functional.cross_entropy(
+                    logits,
+                    self._labels[images[part]],
+                    label_smoothing=self._recipe.label_smoothing,
+                    reduction="sum",
+                )
+                loss.backward()
+            total += loss.detach() / self._team.size
+        mean_loss, stop = self._team.total(total.item(), self._watcher.should_stop())
+        if stop:
+            raise StoppedError
+        self._epoch_loss += _finite(mean_loss, epoch) / self._batches
+        self._optimiser.step(self._step)
+        self._step += 1
+
+    def _places(self, images: Indices, random: np.random.Generator) -> Indices | None:
+        """A random share of each image's tiles. That is faster, and needs no key."""
+        tiles, share = self._learner.network.spec.tiles, self._recipe.tile_keep
+        if share == 1:
+            return None
+        return random.random((len(images), tiles)).argsort(axis=1)[:, : math.ceil(share * tiles)]
+
+    @torch.no_grad()
+    def _end_epoch(self, epoch: int) -> None:
+        labels, head = self._validation.labels, self._learner.network.head
+        loss = right = 0.0
+        with self._optimiser.averaged():
+            mine = np.arange(len(labels))[self._team.rank :: self._team.size]
+            for images in pieces(mine, self._hardware.query_batch):
+                with self._hardware.autocast():
+                    logits = head(self._learner.features(self._validation(images))).float()
+                loss += functional.cross_entropy(logits, labels[images], reduction="sum").item()
+                right += (logits.argmax(dim=1) == labels[images]).sum().item()
+            loss, right = self._team.total(loss, right)
+            result = EpochResult(
+                epoch=epoch,
+                train_loss=_finite(self._epoch_loss, epoch),
+                validation_loss=_finite(loss / len(labels), epoch),
+                validation_accuracy=right / len(labels),
+            )
+            self._history.append(result)
+            self._epoch_loss = 0
+            if self._progress(0).best == result:
+                self._best = {n: p.to("cpu", copy=True) for n, p in self._optimiser.trained.items()}
+
+    def _progress(self, seconds_a_step: float) -> Progress:
+        return Progress(
+            fraction=self._step / self._steps,
+            seconds_left=seconds_a_step * (self._steps - self._step),
+            history=self._history,
+        )
+
+    def _state(self) -> Weights:
+        history = [list(result.model_dump().values()) for result in self._history]
+        return {
+            **self._optimiser.state(),
+            **{f"best/{name}": tensor for name, tensor in self._best.items()},
+            "position": torch.tensor([self._step, self._epoch_loss], dtype=torch.float64),
+            "history": torch.tensor(history, dtype=torch.float64),
+        }
+
+    def _restore(self, state: Weights) -> None:
+        self._optimiser.restore(state)
+        step, self._epoch_loss = state["position"].tolist()
+        self._step = int(step)
+        rows = state["history"].tolist()
+        self._history = [
+            EpochResult(**dict(zip(EpochResult.model_fields, r, strict=True))) for r in rows
+        ]
+        self._best = {name: state[f"best/{name}"] for name in self._optimiser.trained}
 
 
 def _finite(loss: float, epoch: int) -> float:

@@ -1,20 +1,17 @@
 """The audit as files: JSON, one self-contained HTML page, and a picture."""
 
-import base64
-import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import jinja2
 import numpy as np
-from PIL import Image
 
 from veilvit_owner.audit.run import Audit
 from veilvit_owner.audit.symmetry import Indices
-from veilvit_owner.pictures import sheet
-from veilvit_shared.files import write_private
-from veilvit_shared.terminal import printable
+from veilvit_owner.pages import render
+from veilvit_shared.files import replace_private
+from veilvit_shared.pictures import data_url, png, sheet
 from veilvit_shared.tiling import Pixels
 
 _WORST_ROWS, _OTHER_ROWS = 12, 12
@@ -50,51 +47,41 @@ def attack_rows(audit: Audit) -> Iterator[tuple[str, str, str, str]]:
         )
 
 
+def audit_section(audit: Audit) -> dict[str, Any]:
+    """What audit_section.html shows."""
+    ranked, columns = _ranked(audit), _columns(audit)
+    shown = [*ranked[:_WORST_ROWS], *_spread(ranked[_WORST_ROWS:], _OTHER_ROWS)]
+    rows = [
+        {
+            "file": audit.paths[number],
+            "rank": ranked.tolist().index(number) + 1,
+            "restored": audit.worst_cases.restored[number],
+            "pictures": [data_url(pictures[number]) for pictures in columns.values()],
+        }
+        for number in shown
+    ]
+    table = {"header": ATTACK_HEADER, "attacks": attack_rows(audit)}
+    return {"audit": audit, **table, "titles": columns, "rows": rows}
+
+
 def save_audit(audit: Audit, out: Path) -> Path:
     """Replace any earlier audit in `out`, and return the page's path. It holds plain photos."""
-    best = audit.worst_cases
-    ranked = np.argsort(-best.restored, kind="stable")
-    columns = {
-        "Original": audit.originals,
-        "Sent": audit.sent,
-        "Best reconstruction": best.pictures,
-    }
-    shown = [*ranked[:_WORST_ROWS], *_spread(ranked[_WORST_ROWS:], _OTHER_ROWS)]
-    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    page = templates.get_template("page.html").render(
-        audit=audit,
-        header=ATTACK_HEADER,
-        attacks=attack_rows(audit),
-        titles=columns,
-        rows=[
-            {
-                "file": printable(str(audit.paths[number])),
-                "rank": ranked.tolist().index(number) + 1,
-                "restored": best.restored[number],
-                "pictures": [_data_url(pictures[number]) for pictures in columns.values()],
-            }
-            for number in shown
-        ],
-    )
-    picture = io.BytesIO()
-    worst_to_best = _spread(ranked, 5)
-    sheet({title: list(each[worst_to_best]) for title, each in columns.items()}).save(
-        picture, "PNG"
-    )
-    for name, content in {
-        "audit.json": json.dumps(audit.summary(), indent=2).encode(),
-        "audit.html": page.encode(),
-        "audit.png": picture.getvalue(),
-    }.items():
-        (out / name).unlink(missing_ok=True)
-        write_private(out / name, content)
+    worst_to_best = _spread(_ranked(audit), 5)
+    picture = sheet({title: list(each[worst_to_best]) for title, each in _columns(audit).items()})
+    replace_private(out / "audit.json", json.dumps(audit.summary(), indent=2).encode())
+    replace_private(out / "audit.png", png(picture))
+    replace_private(out / "audit.html", render("audit.html", **audit_section(audit)).encode())
     return out / "audit.html"
+
+
+def _ranked(audit: Audit) -> Indices:
+    return np.argsort(-audit.worst_cases.restored, kind="stable")
+
+
+def _columns(audit: Audit) -> dict[str, Pixels]:
+    best = audit.worst_cases.pictures
+    return {"Original": audit.originals, "Sent": audit.sent, "Best reconstruction": best}
 
 
 def _spread(ranked: Indices, most: int) -> Indices:
     return ranked[np.linspace(0, len(ranked) - 1, min(most, len(ranked))).astype(int)]
-
-
-def _data_url(pixels: Pixels) -> str:
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -17,8 +17,9 @@ from veilvit_owner.near_duplicates import THUMBNAIL, find_near_duplicates, finge
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.sampling import Sample, draw_sample, typical_side
+from veilvit_owner.sources import is_archive, photos_under
 from veilvit_shared.errors import InputError
-from veilvit_shared.photos import find_photos, read_photo
+from veilvit_shared.photos import read_photo
 from veilvit_shared.tiling import Pixels, Tiling
 
 RECOGNISABLE = 0.5  # of neighbours restored; above it, outlines come back
@@ -107,16 +108,25 @@ def audit(
     reporter: Reporter | None = None,
 ) -> Audit:
     """Attack a sample of a folder's photos, under throw-away keys. Nothing is sent anywhere."""
-    options, reporter = options or Options(), reporter or Reporter()
-    budget = budget or (FULL if full else QUICK)
-    listed, checkpoint = _list(Path(photos)), find_checkpoint(options.backbone)
-    tiling = options.tiling(typical_side(listed))
+    options, listed = options or Options(), _list(Path(photos))
+    tiling, budget = options.tiling(typical_side(listed)), budget or (FULL if full else QUICK)
+    return audit_photos(listed, options, tiling, reporter or Reporter(), budget)
+
+
+def audit_photos(
+    listed: list[Labelled],
+    options: Options,
+    tiling: Tiling,
+    reporter: Reporter,
+    budget: Budget | None = None,
+) -> Audit:
+    checkpoint, budget = find_checkpoint(options.backbone), budget or QUICK
     sample = draw_sample(listed, budget.photos, tiling, reporter)
-    if tiling.scheme == "mosaic" and sample.paths and not options.keep_near_duplicates:
+    if options.leaves_out_near_duplicates:
         sample = _without_near_duplicates(sample)
     if len(sample.paths) < _LEAST_PHOTOS:
         raise InputError(
-            f"{photos} has {len(sample.paths)} different readable photos, too few to audit.",
+            f"There are {len(sample.paths)} different readable photos, too few to audit.",
             f"Give at least {_LEAST_PHOTOS}, and better a few hundred.",
         )
     public = plain_weights(checkpoint, network_spec(options.backbone, tiling, classes=2))
@@ -151,7 +161,7 @@ def _list(root: Path) -> list[Labelled]:
     try:
         train, validation = find_dataset(root).for_training()
     except InputError:
-        if not root.is_dir():
+        if not (root.is_dir() or is_archive(root)):
             raise
-        return [Labelled(path, "") for path in find_photos(root)]
+        return [Labelled(path, "") for path in photos_under(root)]
     return train + validation

@@ -1,5 +1,7 @@
-"""Sheets of pictures with a title over each column."""
+"""Pictures for pages, and sheets of them with a title over each column."""
 
+import base64
+import io
 from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw, ImageFont
@@ -7,6 +9,16 @@ from PIL import Image, ImageDraw, ImageFont
 from veilvit_shared.tiling import Pixels
 
 SIDE, _GAP, _TITLE_HEIGHT = 224, 8, 28
+
+
+def data_url(pixels: Pixels, kind: str = "PNG") -> str:
+    Image.fromarray(pixels).save(file := io.BytesIO(), kind)
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def png(picture: Image.Image) -> bytes:
+    picture.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def sheet(columns: Mapping[str, Sequence[Pixels]]) -> Image.Image:

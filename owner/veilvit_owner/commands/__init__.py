@@ -1,0 +1,1 @@
+"""The commands of `veilvit-owner`: thin shells over the Python API."""

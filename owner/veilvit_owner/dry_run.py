@@ -1,0 +1,65 @@
+"""What `train` would send, worked out with no server and under throw-away keys."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from veilvit_owner.datasets import Labelled, find_dataset
+from veilvit_owner.options import PAPER_WARNING, Options
+from veilvit_owner.preparation import choose
+from veilvit_owner.reporter import Reporter
+from veilvit_owner.sampling import draw_sample
+from veilvit_shared.network import weights_bytes
+from veilvit_shared.pictures import sheet
+
+_PICTURE_ROWS = 4
+
+
+@dataclass(frozen=True)
+class DryRun:
+    counts: dict[str, dict[str, int]]  # by class, then by split
+    problems: list[str]
+    upload_bytes: int
+    picture: Image.Image
+
+
+class _Recorder(Reporter):
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self.warnings: list[str] = []
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+
+    def progress(self, task: str, fraction: float, seconds_left: float | None = None) -> None:
+        self._reporter.progress(task, fraction, seconds_left)
+
+
+def dry_run(
+    photos: str | Path, options: Options | None = None, reporter: Reporter | None = None
+) -> DryRun:
+    dataset, recorder = find_dataset(Path(photos)), _Recorder(reporter or Reporter())
+    keys, selection = choose(dataset, options or Options(), None, recorder)
+    cipher, tiling = keys.cipher, keys.cipher.tiling
+    if tiling.scheme == "paper":
+        recorder.warn(PAPER_WARNING)
+    sizes = {str(split): Counter(p.label for p in each) for split, each in selection.items()}
+    sent = sum(size.total() for size in sizes.values())
+    sizes["test"] = Counter(photo.label for photo in dataset.splits.get("test", []))
+    train = sorted(Labelled(photo.path, photo.label) for photo in selection["train"])
+    shown = draw_sample(train, _PICTURE_ROWS, tiling, recorder).pixels
+    # A server that tries gets the key, so the picture must not stop at the noise.
+    unkeyed = tiling.paste(cipher.unkeyed_tiles(shown)[0]) if tiling.scheme == "mosaic" else shown
+    columns = {
+        "Photo": shown,
+        "Sent": tiling.paste(cipher.encrypt(shown)),
+        "With the key recovered": unkeyed,
+    }
+    return DryRun(
+        counts={c: {split: size[c] for split, size in sizes.items()} for c in sorted(keys.classes)},
+        problems=recorder.warnings,
+        upload_bytes=weights_bytes(keys.network) + sent * tiling.tiles * tiling.values,
+        picture=sheet({title: list(pictures) for title, pictures in columns.items()}),
+    )

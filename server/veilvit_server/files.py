@@ -1,0 +1,104 @@
+"""Keeping the stored files and the database in step, whenever a process may be killed."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sqlalchemy import delete, func, or_, select, update
+from sqlalchemy.orm import Session
+
+from veilvit_server.database import Database
+from veilvit_server.settings import MIB, Settings
+from veilvit_server.storage import open_storage
+from veilvit_server.tables import File, Model
+from veilvit_shared.errors import NotFoundError, QuotaError
+
+_RESERVED_SECONDS = 24 * 3600
+_FILES_AT_A_TIME = 500
+_DISCARDED = "discarded"
+_log = logging.getLogger("veilvit.server")
+
+
+class Files:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self.database, self.storage = database, open_storage(settings)
+        self._quota = settings.owner_storage_mb * MIB
+
+    def reserve(self, model_id: str, size: int, *, within_quota: bool) -> str:
+        """A name for a new file. Unless it is kept in time, it will be removed."""
+        with self.database.writing() as session:
+            model = session.get(Model, model_id)
+            if model is None:
+                raise NotFoundError("The model has been deleted.")
+            sizes = select(func.sum(File.size)).join(Model).where(Model.owner_id == model.owner_id)
+            if within_quota and (used := session.scalar(sizes) or 0) + size > self._quota:
+                raise QuotaError(
+                    f"You store {used // MIB:,} MiB here, and this upload would pass the limit of "
+                    f"{self._quota // MIB:,} MiB.",
+                    "Delete a model, or ask the operator to raise VEILVIT_OWNER_STORAGE_MB.",
+                )
+            model.touched = time.time()
+            file = File(model_id=model_id, size=size, remove_after=time.time() + _RESERVED_SECONDS)
+            session.add(file)
+            session.flush()
+            return file.id
+
+    @contextmanager
+    def writing(self) -> Iterator[Session]:
+        """A transaction. The files that it discards are removed once it is through."""
+        with self.database.writing() as session:
+            yield session
+        try:
+            self._remove(session.info.get(_DISCARDED, []))
+        except Exception as error:  # the change stands, and `purge` will get to them
+            _log.warning("Can't remove files yet: %s", error)
+
+    @contextmanager
+    def keeping(self, file: str, source: Path) -> Iterator[Session]:
+        """Store a reserved file. It is kept only if the block's transaction goes through."""
+        try:
+            self.storage.put(file, source)
+            with self.writing() as session:
+                row = session.get(File, file)
+                if row is None or row.model_id is None:
+                    self.storage.remove(file)
+                    raise NotFoundError("The model was deleted meanwhile.")
+                row.remove_after = None
+                yield session
+        except BaseException:
+            self.release(file)
+            raise
+
+    def release(self, file: str) -> None:
+        """End a reservation now, unless its file was kept."""
+        with self.writing() as session:
+            if (row := session.get(File, file)) and row.remove_after is not None:
+                discard(session, file)
+
+    def purge(self) -> None:
+        """Remove the files that are overdue, or whose model is gone."""
+        due = or_(File.model_id.is_(None), File.remove_after < time.time())
+        with self.database.reading() as session:
+            files = list(session.scalars(select(File.id).where(due)))
+        self._remove(files)
+
+    def _remove(self, files: list[str]) -> None:
+        for start in range(0, len(files), _FILES_AT_A_TIME):
+            some = files[start : start + _FILES_AT_A_TIME]
+            self.storage.remove(*some)
+            with self.database.writing() as session:
+                session.execute(delete(File).where(File.id.in_(some)))
+
+
+def discard(session: Session, file: str | None) -> None:
+    if file:
+        session.execute(update(File).where(File.id == file).values(remove_after=0))
+        session.info.setdefault(_DISCARDED, []).append(file)
+
+
+def delete_with_files(session: Session, model: Model) -> None:
+    files = session.scalars(select(File.id).where(File.model_id == model.id))
+    session.info.setdefault(_DISCARDED, []).extend(files)
+    session.delete(model)

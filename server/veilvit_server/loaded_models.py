@@ -1,0 +1,72 @@
+"""The models in memory. Past a budget, the one that was used longest ago goes."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Container
+from typing import NamedTuple
+
+from safetensors.torch import load_file
+
+from veilvit_server.fast_path import Runner
+from veilvit_server.storage import Storage
+from veilvit_shared.errors import BusyError
+from veilvit_shared.hardware import Hardware
+from veilvit_shared.messages import NetworkSpec, Serving
+from veilvit_shared.network import TileNetwork, Weights, weights_bytes
+
+
+class Servable(NamedTuple):
+    file: str
+    spec: NetworkSpec
+    serving: Serving
+
+
+def load_weights(storage: Storage, file: str) -> Weights:
+    with storage.local(file) as path:
+        # A copy, since a mapped file would keep its disk space after it is deleted.
+        return {name: tensor.clone() for name, tensor in load_file(path).items()}
+
+
+class LoadedModels:
+    def __init__(self, storage: Storage, hardware: Hardware, budget: int) -> None:
+        self._storage, self._hardware, self._budget = storage, hardware, budget
+        self._loaded: OrderedDict[str, tuple[Runner, int]] = OrderedDict()
+        self._lock, self._loading = threading.Lock(), threading.Lock()
+
+    @property
+    def size(self) -> int:
+        """In bytes. Every model counts at its fp32 size, which it needs while it loads."""
+        with self._lock:
+            return sum(size for _, size in self._loaded.values())
+
+    def peek(self, model: Servable) -> Runner | None:
+        with self._lock:
+            if model.file not in self._loaded:
+                return None
+            self._loaded.move_to_end(model.file)
+            return self._loaded[model.file][0]
+
+    def get(self, model: Servable) -> Runner:
+        if runner := self.peek(model):
+            return runner
+        with self._loading:
+            return self.peek(model) or self._load(model)
+
+    def keep_only(self, files: Container[str]) -> None:
+        with self._lock:
+            for file in [file for file in self._loaded if file not in files]:
+                del self._loaded[file]
+
+    def _load(self, model: Servable) -> Runner:
+        size = weights_bytes(model.spec)
+        with self._lock:
+            while self._loaded and size + sum(s for _, s in self._loaded.values()) > self._budget:
+                self._loaded.popitem(last=False)
+        try:
+            network = TileNetwork(model.spec, load_weights(self._storage, model.file))
+        except FileNotFoundError:
+            raise BusyError("The model has just been replaced.", "Try again.") from None
+        runner = Runner(network, model.serving, self._hardware)
+        with self._lock:
+            self._loaded[model.file] = runner, size
+        return runner

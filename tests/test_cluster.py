@@ -1,0 +1,94 @@
+"""Past one machine: PostgreSQL, S3, two API replicas, and trainers alone and under torchrun."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import obstore
+import pytest
+import torch
+from safetensors.torch import load
+
+import services
+from parties import TINY, Party, Server, wait_for
+from veilvit_client import Client
+from veilvit_owner import Options, Owner
+from veilvit_shared.errors import TokenError
+
+
+@contextmanager
+def running(process):
+    try:
+        yield process
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+@pytest.mark.skipif(
+    not (services.INITDB and services.WEED), reason="needs PostgreSQL and seaweedfs"
+)
+def test_replicas_and_trainers_share_nothing_but_postgresql_and_s3(photos, tmp_path):
+    with services.postgresql() as url, services.seaweedfs(tmp_path) as (bucket, environment):
+        settings = {"database_url": url, "files_url": "s3://veilvit/files", "lease_seconds": 2}
+        settings["checkpoint_seconds"] = 0.5
+        first, second = (Server(tmp_path / name, **settings) for name in ("first", "second"))
+        hosts = [Party("server", tmp_path / f"host-{n}", **settings) for n in range(2)]
+        for party in (first.party, second.party, *hosts):
+            party.environment |= environment
+        with (
+            first.start("--no-trainer"),
+            second.start("--no-trainer"),
+            running(hosts[0].start("worker", output=None)) as doomed,
+            Owner(first.url, first.token, tmp_path / "home") as owner,
+        ):
+            owner.train(photos, name="m", options=Options(backbone=TINY), epochs=5, detach=True)
+            wait_for(lambda: owner.status("m").job.progress.fraction > 0.4)
+            doomed.kill()
+            with running(hosts[1].start("worker", output=None)):
+                events = [event.text for event in owner.train(name="m").job.events]
+            assert events[2] == "Its trainer went silent"
+            assert events[3].startswith("Resumed from a checkpoint")
+            photo = next(photos.glob("test/azure-7/*"))
+            with Client(owner.invite("m", server_url=second.url)) as client:
+                assert client.predict(photo).label == "azure-7"
+                owner.revoke("m", client.invitation.id)
+                with pytest.raises(TokenError):
+                    client.predict(photo)
+            assert len(obstore.list(bucket, "files").collect()) >= 4
+            assert first.stored() == second.stored() == set()
+            owner.delete("m")
+            assert obstore.list(bucket, "files").collect() == []
+
+
+def test_two_gloo_processes_train_the_same_model_as_one(photos, tmp_path):
+    server = Server(tmp_path, precision="fp32")
+    server.party.environment |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    [port] = services.free_ports(1)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += [
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+        "-m",
+        "veilvit_server",
+        "worker",
+    ]
+    with (
+        server.start("--no-trainer"),
+        server.http() as http,
+        Owner(server.url, server.token, tmp_path / "home") as owner,
+    ):
+        with running(server.party.start("worker", output=None)):
+            alone = owner.train(photos, name="m", options=Options(backbone=TINY), epochs=2).job
+        with running(subprocess.Popen(torchrun, cwd=tmp_path, env=server.party.environment)):
+            owner.train(name="m", epochs=1000, detach=True)
+            wait_for(lambda: owner.status("m").job.progress.fraction)
+            owner.cancel("m")  # the team must get over this together
+            together = owner.train(name="m", epochs=2).job
+        one, two = (load(http.get(f"/v1/models/m/weights?version={n}").content) for n in (1, 2))
+    assert (alone.hardware, together.hardware) == ("cpu fp32", "cpu fp32 × 2")
+    for mine, theirs in zip(alone.progress.history, together.progress.history, strict=True):
+        assert theirs.model_dump() == pytest.approx(mine.model_dump(), abs=1e-4)
+    # One step moves a weight by up to 7e-5.
+    assert max(float((one[name] - two[name]).abs().mean()) for name in one) < 1e-5
+    torch.testing.assert_close(one["head.weight"], two["head.weight"], rtol=0, atol=1e-5)
