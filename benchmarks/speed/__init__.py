@@ -1,0 +1,1 @@
+"""veilvit beside plain timm, both measured in one run. See docs/speed.md."""

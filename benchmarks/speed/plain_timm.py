@@ -1,0 +1,94 @@
+"""The baselines: timm behind LitServe, and a timm training loop. Each runs as its own process.
+
+Usage: plain_timm.py serve BACKBONE PORT WORKERS BATCH
+       plain_timm.py train BACKBONE PHOTOS
+"""
+
+import base64
+import json
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import litserve
+import timm
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from torchvision import datasets, transforms
+
+from veilvit_shared.hardware import choose_hardware
+
+HARDWARE = choose_hardware()  # the device, and the faster of fp32 and bf16
+TO_SQUARE = transforms.Compose(
+    [
+        transforms.Resize(224, transforms.InterpolationMode.BICUBIC),
+        transforms.CenterCrop(224),
+        transforms.PILToTensor(),
+    ]
+)
+
+
+def logits(model: torch.nn.Module, pixels: Tensor) -> Tensor:
+    with HARDWARE.autocast():
+        return model(pixels.to(HARDWARE.device) / 127.5 - 1).float()
+
+
+class Classifier(litserve.LitAPI):
+    backbone: str
+    threads: int
+
+    def setup(self, device: str) -> None:
+        torch.set_num_threads(self.threads)
+        self.model = timm.create_model(self.backbone, pretrained=True, num_classes=5)
+        self.model.to(HARDWARE.device).eval()
+
+    def decode_request(self, request: dict[str, str]) -> Tensor:
+        pixels = torch.frombuffer(bytearray(base64.b64decode(request["pixels"])), dtype=torch.uint8)
+        return pixels.view(224, 224, 3).permute(2, 0, 1)
+
+    @torch.inference_mode()
+    def predict(self, pixels: Tensor) -> Tensor:
+        return logits(self.model, pixels.reshape(-1, 3, 224, 224)).cpu()
+
+    def encode_response(self, output: Tensor) -> dict[str, Any]:
+        return {"logits": output.flatten().tolist()}
+
+
+def serve(backbone: str, port: str, workers: str, batch: str) -> None:
+    api = Classifier(max_batch_size=int(batch), batch_timeout=0.005 * (int(batch) > 1))
+    api.backbone, api.threads = backbone, torch.get_num_threads() // int(workers)
+    server = litserve.LitServer(api, devices=1, workers_per_device=int(workers), timeout=False)
+    server.run("127.0.0.1", int(port), log_level="error", generate_client_file=False)
+
+
+def train(backbone: str, photos: str) -> None:
+    """One epoch of full fine-tuning. It prints when that ended, and then the test accuracy."""
+    folders = (datasets.ImageFolder(Path(photos, split), TO_SQUARE) for split in ("train", "test"))
+    learning, testing = (DataLoader(folder, 16, shuffle=True) for folder in folders)
+    model = timm.create_model(backbone, pretrained=True, num_classes=len(learning.dataset.classes))
+    model.to(HARDWARE.device)
+    torch.nn.init.zeros_(model.head.weight)
+    body = [weight for name, weight in model.named_parameters() if not name.startswith("head")]
+    groups = [{"params": body, "lr": 6e-5}, {"params": model.head.parameters(), "lr": 2e-3}]
+    optimiser, steps = torch.optim.AdamW(groups, weight_decay=0.05, fused=True), len(learning)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda n: min((n + 1) / (0.1 * steps), (1 + math.cos(math.pi * n / steps)) / 2)
+    )
+    for pixels, labels in learning:
+        scores = logits(model, pixels)
+        torch.nn.functional.cross_entropy(scores, labels.to(HARDWARE.device)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimiser.step()
+        optimiser.zero_grad()
+        schedule.step()
+    ended = time.time()
+    with torch.inference_mode():
+        right = sum((logits(model.eval(), x).argmax(1).cpu() == y).sum() for x, y in testing)
+    print(json.dumps({"ended": ended, "accuracy": int(right) / len(testing.dataset)}))
+
+
+if __name__ == "__main__":
+    {"serve": serve, "train": train}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,128 @@
+"""Queries over HTTP. Photos are decoded beforehand on both sides, and ours are then encrypted."""
+
+import base64
+import os
+import signal
+import socket
+import time
+import timeit
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+
+import httpx
+import numpy as np
+import torch
+from benchmarks.speed.bench import BASE, SMALL, Bench, baseline, compare, seconds
+from torch.utils.flop_counter import FlopCounterMode
+
+from veilvit_client import Client
+from veilvit_shared.hardware import choose_hardware
+from veilvit_shared.int8 import Int8Linear
+from veilvit_shared.messages import ModelInfo
+from veilvit_shared.network import TileNetwork
+from veilvit_shared.photos import find_photos, read_for, read_photo
+from veilvit_shared.tiling import SCHEMES
+
+CLIENTS, REPEATS, PHOTOS = 8, 3, 48
+Ask = Callable[[int], object]  # queries one of the photos, by its number
+
+
+def throughput(ask: Ask, count: int = PHOTOS) -> float:
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        return count / seconds(lambda: list(pool.map(ask, np.arange(count) % PHOTOS)))
+
+
+def latencies(ask: Ask, count: int = PHOTOS) -> Sequence[float]:
+    """The median and the 99th percentile, in milliseconds."""
+    return 1000 * np.percentile([seconds(lambda n=n: ask(n)) for n in range(count)], [50, 99])
+
+
+def measure(bench: Bench) -> None:
+    paths = list(find_photos(bench.flowers / "test"))[::12][:PHOTOS]
+    pixels = [read_photo(path, 224) for path in paths]
+    names = {(b, s): bench.model(b, s) for b in (SMALL, BASE) for s in SCHEMES}
+    peaks = matmul_peaks()
+    print(", ".join(f"{name} peak {peak / 1e9:.0f} G operations/s" for name, peak in peaks.items()))
+    for backbone in (SMALL, BASE):
+        with ExitStack() as stack, bench.owner() as owner:
+            ours: dict[str, Ask] = {}
+            for scheme in SCHEMES:
+                client = stack.enter_context(Client(owner.invite(names[backbone, scheme])))
+                ready = [read_for(client.invitation.cipher.tiling, path) for path in paths]
+                ours[scheme] = lambda n, client=client, ready=ready: client.predict(ready[n])
+                throughput(ours[scheme], 16)
+                latencies(ours[scheme], 2)
+            busy, quick = _best_baselines(stack, backbone, pixels)
+            runs = [
+                [*(throughput(ours[s], 2 * PHOTOS) for s in SCHEMES), throughput(busy)]
+                for _ in range(REPEATS)
+            ]
+            *our_rates, their_rates = np.transpose(runs)
+            for scheme, rates in zip(SCHEMES, our_rates, strict=True):
+                model = owner.status(names[backbone, scheme])
+                serving = model.versions[-1].serving
+                compare(f"{backbone}, {scheme} ({serving})", "/s", rates, their_rates)
+                share = np.median(rates) * operations(model) / peaks[serving.precision]
+                print(f"  {share:.0%} of the peak; agreement on validation {serving.agreement:.3f}")
+            waits = np.array([[latencies(ours["paper"]), latencies(quick)] for _ in range(REPEATS)])
+            for column, title in enumerate(("median", "99th percentile")):
+                compare(f"{backbone}, paper, {title}", "ms", *waits[:, :, column].T)
+
+
+def matmul_peaks() -> dict[str, float]:
+    """Operations a second, on large square matrices."""
+    size = 2048
+    layer, rows = torch.nn.Linear(size, size).requires_grad_(False), torch.rand(size, size)
+    integer, half = Int8Linear(layer), rows.bfloat16()
+    products = {"fp32": lambda: layer(rows), "int8": lambda: integer(rows)}
+    if choose_hardware().bf16:
+        products["bf16"] = lambda: half @ half.T
+    return {n: 2 * size**3 / min(timeit.repeat(p, number=1, repeat=8)) for n, p in products.items()}
+
+
+def operations(model: ModelInfo) -> int:
+    """Those in the matrix products of one query, as it is served."""
+    network = TileNetwork(model.network)
+    network.thinning = model.versions[-1].serving.thinning
+    with FlopCounterMode(display=False) as counter:
+        network(torch.empty(1, model.network.tiles, model.network.values, device="meta"))
+    return counter.get_total_flops()
+
+
+def _best_baselines(stack: ExitStack, backbone: str, pixels: list[np.ndarray]) -> tuple[Ask, Ask]:
+    """LitServe with its best settings for 8 clients, and with those for one."""
+    cores, rates = torch.get_num_threads(), {}
+    for workers, batch in ((1, 8), (cores, 4), (cores, 1), (1, 1)):
+        ask = stack.enter_context(_litserve(backbone, workers, batch, pixels))
+        rates[ask] = throughput(ask, 32)
+        print(f"  LitServe, {workers} workers, batches of {batch}: {rates[ask]:.1f}/s", flush=True)
+    return max(rates, key=rates.__getitem__), ask  # a lone query wants all threads, and no wait
+
+
+@contextmanager
+def _litserve(backbone: str, workers: int, batch: int, pixels: list[np.ndarray]) -> Iterator[Ask]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
+    bodies = [b'{"pixels": "%s"}' % base64.b64encode(each.tobytes()) for each in pixels]
+
+    def ask(number: int) -> object:
+        headers = {"Content-Type": "application/json"}
+        return (
+            http.post("/predict", content=bodies[number], headers=headers).raise_for_status().json()
+        )
+
+    def is_ready() -> bool:
+        with suppress(httpx.TransportError):
+            return http.get("/health").is_success
+        return False
+
+    with baseline("serve", backbone, port, workers, batch) as process, http:
+        try:
+            while process.poll() is None and not is_ready():
+                time.sleep(0.2)
+            throughput(ask, CLIENTS)
+            yield ask
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)

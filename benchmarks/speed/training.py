@@ -1,0 +1,27 @@
+"""From a folder of photos to a trained model. Testing is timed on neither side."""
+
+import json
+import time
+
+from benchmarks.speed.bench import SMALL, Bench, baseline, compare
+
+
+def measure(bench: Bench) -> None:
+    sets = {
+        "flowers": (bench.flowers, f"{SMALL}-paper"),
+        "CIFAR-10": (bench.subset(bench.cifar10, train=150, test=100), "cifar10"),
+    }
+    for title, (photos, name) in sets.items():
+        ours, theirs = [], []
+        for _ in range(bench.training_repeats):
+            with bench.owner() as owner:
+                if owner.home.has(name):
+                    owner.delete(name)
+                ours.append(bench.run("owner", "train", photos, "--name", name, "--scheme=paper"))
+                accuracy = owner.evaluate(name, photos).accuracy
+                serving = owner.status(name).versions[-1].serving
+            started = time.time()
+            plain = json.loads(baseline("train", SMALL, photos).communicate()[0])
+            theirs.append(plain["ended"] - started)
+            print(f"{title}: accuracy {accuracy:.3f} ({serving}) against {plain['accuracy']:.3f}")
+        compare(f"Training on {title}, paper", "s", ours, theirs, invert=True)
