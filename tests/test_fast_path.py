@@ -11,6 +11,7 @@ from parties import NETWORK, TINY
 from veilvit_owner.checkpoints import find_checkpoint, plain_weights
 from veilvit_server import fast_path
 from veilvit_server.fast_path import Runner, calibrate_and_choose
+from veilvit_shared import quantising
 from veilvit_shared.closed_form import calibrating_scale, ridge
 from veilvit_shared.examples import Examples
 from veilvit_shared.hardware import Hardware, choose_hardware
@@ -19,6 +20,7 @@ from veilvit_shared.merging import merge
 from veilvit_shared.messages import NetworkSpec, Serving
 from veilvit_shared.network import TileNetwork, scale
 from veilvit_shared.photos import read_photo
+from veilvit_shared.quantising import quantise, quantise_layer
 from veilvit_shared.tiling import Tiling
 
 SPEC = NetworkSpec(**NETWORK | {"tiles": 25, "pooling": "token"})
@@ -51,13 +53,16 @@ def test_an_int8_layer_is_close_for_each_token_whatever_its_neighbours(seed, cou
     torch.manual_seed(seed)
     linear, tokens = torch.nn.Linear(192, 64), torch.randn(count + 1, 192)
     tokens[1:] *= loudness
-    together, exact = Int8Linear(linear)(tokens), linear(tokens)
+    layer = Int8Linear(**quantise_layer(linear, torch.randn(20, 100, 192)))
+    together, exact = layer(tokens), linear(tokens)
     assert ((together - exact).norm(dim=1) < 0.03 * exact.norm(dim=1)).all()
-    torch.testing.assert_close(together[:1], Int8Linear(linear)(tokens[:1]))
+    torch.testing.assert_close(together[:1], layer(tokens[:1]))
 
 
 def test_an_answer_does_not_depend_on_its_batch(network, examples):
-    runner = Runner(network, Serving(precision="int8", thinning={1: 12}), CPU)
+    runner = Runner(
+        network, quantise(network, examples), Serving(precision="int8", thinning={1: 12}), CPU
+    )
     photo, glaring = examples.tiles[:1], np.full((3, 25, 768), 255, np.uint8)
     beside_photos = runner(np.concatenate([photo, examples.tiles[1:4]]))[0]
     np.testing.assert_array_equal(runner(np.concatenate([photo, glaring]))[0], beside_photos)
@@ -66,7 +71,7 @@ def test_an_answer_does_not_depend_on_its_batch(network, examples):
 
 def test_thinning_that_keeps_every_tile_changes_nothing(network, examples):
     whole, kept, thin = (
-        Runner(network, Serving(thinning=thinning), CPU)(examples.tiles[:2])
+        Runner(network, {}, Serving(thinning=thinning), CPU)(examples.tiles[:2])
         for thinning in ({}, {1: 25}, {1: 6})
     )
     np.testing.assert_allclose(kept, whole, atol=1e-4)
@@ -74,7 +79,8 @@ def test_thinning_that_keeps_every_tile_changes_nothing(network, examples):
 
 
 def test_a_model_that_agrees_is_served_in_int8(network, examples):
-    serving = calibrate_and_choose(network, examples, examples, CPU)
+    serving, int8 = calibrate_and_choose(network, examples, examples, CPU)
+    assert len(int8) == 12 * 4 * 5
     assert (serving.precision, serving.agreement >= 0.99) == ("int8", True)
 
 
@@ -82,12 +88,9 @@ def test_a_short_cut_that_disagrees_is_passed_over(network, examples, monkeypatc
     monkeypatch.setattr(
         fast_path, "_THINNINGS", (dict.fromkeys((0, 1 / 12, 2 / 12, 3 / 12, 4 / 12), 0.01),)
     )
-    assert str(calibrate_and_choose(network, examples, examples, CPU)) == "int8"
-    # One huge weight leaves int8 no steps for the others, though fp32 multiplies it by nothing.
-    for block in network.blocks:
-        block.norm2.weight[0] = block.norm2.bias[0] = 0
-        block.mlp.fc1.weight[:, 0] = 1e4
-    assert calibrate_and_choose(network, examples, examples, CPU) == Serving()
+    assert str(calibrate_and_choose(network, examples, examples, CPU)[0]) == "int8"
+    monkeypatch.setattr(quantising, "_LARGEST_WEIGHT", 1)  # three levels are far too few
+    assert calibrate_and_choose(network, examples, examples, CPU) == (Serving(), {})
 
 
 @pytest.mark.parametrize("too_sure", [0.2, 1, 5])

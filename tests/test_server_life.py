@@ -164,7 +164,7 @@ def queue(tmp_path):
 
     def publish(lease):
         (tmp_path / "weights").write_bytes(b"weights")
-        queue.publish(lease, tmp_path / "weights", Progress(), Serving(), 1)
+        queue.publish(lease, tmp_path / "weights", None, Progress(), Serving(), 1)
 
     queue.change_job, queue.publish_any, queue.database = change_job, publish, files.database
     return queue

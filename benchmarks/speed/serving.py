@@ -22,6 +22,7 @@ from veilvit_shared.int8 import Int8Linear
 from veilvit_shared.messages import ModelInfo
 from veilvit_shared.network import TileNetwork
 from veilvit_shared.photos import find_photos, read_for, read_photo
+from veilvit_shared.quantising import quantise_layer
 from veilvit_shared.tiling import SCHEMES
 
 CLIENTS, REPEATS, PHOTOS = 8, 3, 48
@@ -74,7 +75,7 @@ def matmul_peaks() -> dict[str, float]:
     """Operations a second, on large square matrices."""
     size = 2048
     layer, rows = torch.nn.Linear(size, size).requires_grad_(False), torch.rand(size, size)
-    integer, half = Int8Linear(layer), rows.bfloat16()
+    integer, half = Int8Linear(**quantise_layer(layer, rows[None])), rows.bfloat16()
     products = {"fp32": lambda: layer(rows), "int8": lambda: integer(rows)}
     if choose_hardware().bf16:
         products["bf16"] = lambda: half @ half.T

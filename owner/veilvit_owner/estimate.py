@@ -18,7 +18,6 @@ from veilvit_owner.sampling import draw_sample
 from veilvit_shared.cipher import Cipher
 from veilvit_shared.closed_form import ridge
 from veilvit_shared.hardware import choose_hardware
-from veilvit_shared.int8 import quantised
 from veilvit_shared.network import TileNetwork, scale
 from veilvit_shared.tiling import Pixels, Tiling
 
@@ -87,8 +86,6 @@ class Probe:
         self._hardware = choose_hardware()
         self._network = TileNetwork(spec, plain_weights(find_checkpoint(backbone), spec))
         self._network.to(self._hardware.device)
-        if self._hardware.int8:
-            self._network = quantised(self._network)
         self._features: list[Tensor] = []
 
     def add(self, tiles: Pixels) -> None:

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from veilvit_shared.closed_form import calibrating_scale
 from veilvit_shared.examples import Examples, pieces
 from veilvit_shared.hardware import Hardware
-from veilvit_shared.int8 import quantised
+from veilvit_shared.int8 import with_int8
 from veilvit_shared.messages import NetworkSpec, Serving
-from veilvit_shared.network import Logits, TileNetwork
+from veilvit_shared.network import Logits, TileNetwork, Weights
+from veilvit_shared.quantising import quantise
 
 LEAST_AGREEMENT, MOST_ACCURACY_LOST = 0.99, 0.005
 # Fewer images can't show 99%, so training images make up the number, and nothing is thinned.
@@ -30,11 +31,11 @@ _MOST_CONFIDENCE_MOVED = 0.02
 class Runner:
     """A network as it is served. Where this machine lacks the precision, it takes fp32."""
 
-    def __init__(self, network: TileNetwork, serving: Serving, hardware: Hardware) -> None:
-        if serving.precision == "int8" and hardware.int8:
-            self.network = quantised(network)
-        else:
-            self.network = TileNetwork(network.spec, network.state_dict()).to(hardware.device)
+    def __init__(
+        self, network: TileNetwork, int8: Weights, serving: Serving, hardware: Hardware
+    ) -> None:
+        usable = serving.precision == "int8" and hardware.int8
+        self.network = with_int8(network, int8 if usable else {}).to(hardware.device)
         self.network.thinning = {} if hardware.exact else serving.thinning
         bf16 = serving.precision == "bf16" and hardware.bf16
         self._hardware = dataclasses.replace(hardware, bf16=bf16)
@@ -45,8 +46,11 @@ class Runner:
 
 def calibrate_and_choose(
     network: TileNetwork, train: Examples, validation: Examples, hardware: Hardware
-) -> Serving:
-    """Scale the head so that confidence fits the validation set, then choose how to serve."""
+) -> tuple[Serving, Weights]:
+    """Scale the head so that confidence fits the validation set, then choose how to serve.
+
+    It also returns the int8 layers, where the choice needs them.
+    """
     labels = validation.labels[:_MOST_IMAGES]
     count, extra = len(labels), np.clip(_LEAST_IMAGES - len(labels), 0, len(train.labels))
 
@@ -56,12 +60,13 @@ def calibrate_and_choose(
                 yield runner(examples.tiles[piece])
 
     candidates = list(_candidates(network.spec, hardware, thin=count >= _LEAST_IMAGES))
-    exact = np.concatenate(list(scores(Runner(network, Serving(), hardware), bool(candidates))))
+    exact = np.concatenate(list(scores(Runner(network, {}, Serving(), hardware), bool(candidates))))
     factor = calibrating_scale(torch.tensor(exact[:count]), torch.tensor(labels))
     for parameter in network.head.parameters():
         parameter.data *= factor
+    int8 = quantise(network, train) if hardware.int8 else {}
     for serving in candidates:
-        fast = _while_they_agree(scores(Runner(network, serving, hardware)), exact)
+        fast = _while_they_agree(scores(Runner(network, int8, serving, hardware)), exact)
         if fast is None:
             continue
         whole, found = torch.tensor(factor * exact[:count]), torch.tensor(fast[:count])
@@ -71,8 +76,9 @@ def calibrate_and_choose(
         moved = (whole.softmax(dim=1) - found.softmax(dim=1)).abs().sum(dim=1).mean() / 2
         steady = not serving.thinning or moved <= _MOST_CONFIDENCE_MOVED
         if agreement >= LEAST_AGREEMENT and lost <= MOST_ACCURACY_LOST and steady:
-            return serving.model_copy(update={"agreement": agreement})
-    return Serving()
+            chosen = serving.model_copy(update={"agreement": agreement})
+            return chosen, int8 if chosen.precision == "int8" else {}
+    return Serving(), {}
 
 
 def _while_they_agree(batches: Iterator[Logits], exact: Logits) -> Logits | None:

@@ -86,7 +86,7 @@ class Upload:
         images: int,
         record: Callable[[Session, Model, str, int], str],
     ) -> None:
-        with self._files.keeping(file, path) as session:
+        with self._files.keeping({file: path}) as session:
             model = session.get_one(Model, self._model.id)
             if model.key_id != self._model.key_id:
                 raise ConflictError(f"The keys of model {model.name!r} changed during the upload.")

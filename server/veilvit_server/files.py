@@ -56,19 +56,22 @@ class Files:
             _log.warning("Can't remove files yet: %s", error)
 
     @contextmanager
-    def keeping(self, file: str, source: Path) -> Iterator[Session]:
-        """Store a reserved file. It is kept only if the block's transaction goes through."""
+    def keeping(self, sources: dict[str, Path]) -> Iterator[Session]:
+        """Store reserved files. They are kept only if the block's transaction goes through."""
         try:
-            self.storage.put(file, source)
+            for file, source in sources.items():
+                self.storage.put(file, source)
             with self.writing() as session:
-                row = session.get(File, file)
-                if row is None or row.model_id is None:
-                    self.storage.remove(file)
-                    raise NotFoundError("The model was deleted meanwhile.")
-                row.remove_after = None
+                for file in sources:
+                    row = session.get(File, file)
+                    if row is None or row.model_id is None:
+                        self.storage.remove(*sources)
+                        raise NotFoundError("The model was deleted meanwhile.")
+                    row.remove_after = None
                 yield session
         except BaseException:
-            self.release(file)
+            for file in sources:
+                self.release(file)
             raise
 
     def release(self, file: str) -> None:

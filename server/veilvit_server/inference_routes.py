@@ -95,7 +95,7 @@ async def infer(permitted: PermittedModel, request: Request, engine: TheEngine) 
         query, tiles = _read(model, spec, body, json_length)
     else:
         query, tiles = await run_in_threadpool(_read, model, spec, body, json_length)
-    servable = Servable(served.file, spec, Serving(**served.serving))
+    servable = Servable(served.file, served.int8_file, spec, Serving(**served.serving))
     if not engine.models.peek(servable):  # here, so that it holds up no other model's queries
         await asyncio.to_thread(engine.models.get, servable)
     logits = await asyncio.wrap_future(engine.submit(servable, tiles))

@@ -107,7 +107,7 @@ class JobQueue:
 
     def save_checkpoint(self, lease: Lease, checkpoint: Path) -> None:
         file = self._reserve(lease, checkpoint)
-        with self._files.keeping(file, checkpoint) as session:
+        with self._files.keeping({file: checkpoint}) as session:
             job = _held(session, lease)
             discard(session, job.checkpoint_file)
             job.checkpoint_file, job.deaths = file, 0
@@ -124,11 +124,18 @@ class JobQueue:
             end_job(session, _held(session, lease), "failed", cause)
 
     def publish(
-        self, lease: Lease, weights: Path, progress: Progress, serving: Serving, images: int
+        self,
+        lease: Lease,
+        weights: Path,
+        int8: Path | None,
+        progress: Progress,
+        serving: Serving,
+        images: int,
     ) -> None:
         """Add a version, serve it and finish the job, all in one step."""
-        file = self._reserve(lease, weights)
-        with self._files.keeping(file, weights) as session:
+        file, int8_file = self._reserve(lease, weights), int8 and self._reserve(lease, int8)
+        sources = {file: weights} | ({int8_file: int8} if int8_file and int8 else {})
+        with self._files.keeping(sources) as session:
             job = _held(session, lease)
             model = session.get_one(Model, lease.model_id)
             newest = select(func.max(Version.number)).where(Version.model_id == model.id)
@@ -138,11 +145,13 @@ class JobQueue:
             for old in session.scalars(others.offset(self._settings.kept_versions - 1)).all():
                 if old.number != model.served_version:
                     discard(session, old.file)
+                    discard(session, old.int8_file)
                     session.delete(old)
             version = Version(
                 model_id=model.id,
                 number=number,
                 file=file,
+                int8_file=int8_file,
                 images=images,
                 validation_accuracy=progress.best and progress.best.validation_accuracy,
                 serving=serving.model_dump(),

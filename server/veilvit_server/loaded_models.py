@@ -17,6 +17,7 @@ from veilvit_shared.network import TileNetwork, Weights, weights_bytes
 
 class Servable(NamedTuple):
     file: str
+    int8_file: str | None
     spec: NetworkSpec
     serving: Serving
 
@@ -64,9 +65,10 @@ class LoadedModels:
                 self._loaded.popitem(last=False)
         try:
             network = TileNetwork(model.spec, load_weights(self._storage, model.file))
+            int8 = load_weights(self._storage, model.int8_file) if model.int8_file else {}
         except FileNotFoundError:
             raise BusyError("The model has just been replaced.", "Try again.") from None
-        runner = Runner(network, model.serving, self._hardware)
+        runner = Runner(network, int8, model.serving, self._hardware)
         with self._lock:
             self._loaded[model.file] = runner, size
         return runner

@@ -102,11 +102,12 @@ class Trainer:
             progress = fine_tune(network, train, validation, recipe, hardware, keeper, self._team)
             if not self._team.leads:
                 return
-            serving = calibrate_and_choose(network, train, validation, hardware)
-        with storage.scratch_file() as path:
+            serving, int8 = calibrate_and_choose(network, train, validation, hardware)
+        with storage.scratch_file() as path, storage.scratch_file() as int8_path:
             save_file(network.state_dict(), path)
+            save_file(int8, int8_path)
             images = len(train.labels) + len(validation.labels)
-            self._queue.publish(lease, path, progress, serving, images)
+            self._queue.publish(lease, path, int8_path if int8 else None, progress, serving, images)
 
 
 class _Keeper(Watcher):

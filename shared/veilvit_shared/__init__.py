@@ -1,1 +1,1 @@
-"""What the three parties agree on. Only `network`, `training` and `hardware` need torch."""
+"""What the three parties agree on. Only the modules that run a network need torch."""

@@ -67,7 +67,7 @@ class Tokens:
     ) -> None:
         self.labels = torch.tensor(examples.labels, device=hardware.device)
         self._tiles, self._network, self._frozen = examples.tiles, network, frozen_blocks
-        self._device = hardware.device
+        self._device, self._batch = hardware.device, hardware.query_batch
         shape = (network.prefix_tokens + network.spec.tiles, network.pos_embed.shape[2])
         self._cache = RowFile(cache, shape, np.int16) if cache else None
         self._cached = np.zeros(len(examples.labels), bool)
@@ -89,7 +89,7 @@ class Tokens:
     def _frozen_output(self, images: Indices) -> Tensor:
         if self._cache is None:
             return self._through_frozen_blocks(images)
-        for new in pieces(images[~self._cached[images]], 4):  # more would overflow the L2 cache
+        for new in pieces(images[~self._cached[images]], self._batch):
             self._cache[new] = self._through_frozen_blocks(new).bfloat16().view(torch.int16).numpy()
             self._cached[new] = True
         return torch.from_numpy(self._cache[images]).view(torch.bfloat16).float()

@@ -20,14 +20,16 @@ from veilvit_shared.closed_form import calibrating_scale, ridge
 from veilvit_shared.errors import TrainingError
 from veilvit_shared.examples import Examples, Indices, Tokens, pieces
 from veilvit_shared.hardware import Hardware
-from veilvit_shared.int8 import quantised
+from veilvit_shared.int8 import with_int8
 from veilvit_shared.messages import EpochResult, Progress, Recipe
 from veilvit_shared.network import TileNetwork, Weights
 from veilvit_shared.optimiser import Optimiser
+from veilvit_shared.quantising import quantise
 from veilvit_shared.team import Team
 
 _HEAD_START_IMAGES = (320, 2048)  # at least and at most
 _HEAD_START_A_CLASS = 16
+_IMAGES_WORTH_QUANTISING = 400
 
 
 class StoppedError(Exception):
@@ -68,7 +70,9 @@ def fine_tune(
     """Train `network`, and leave it with the weights of its best epoch."""
     network.to(hardware.device)
     watcher, frozen = watcher or Watcher(), recipe.frozen_blocks
-    stem = quantised(network, frozen) if frozen and hardware.int8 else network
+    stem = network
+    if frozen and hardware.int8 and len(train.labels) >= _IMAGES_WORTH_QUANTISING:
+        stem = with_int8(network, quantise(network, train, frozen))
     with ExitStack() as files:
 
         def tokens(examples: Examples) -> Tokens:

@@ -53,6 +53,7 @@ def upgrade() -> None:
         _reference("versions", "model"),
         _required("number", sa.Integer),
         _required("file", sa.String),
+        sa.Column("int8_file", sa.String),
         _required("images", sa.BigInteger),
         sa.Column("validation_accuracy", sa.Double),
         _required("serving", sa.JSON),

@@ -1,0 +1,83 @@
+"""Rounding a network's weights for `int8`, so that its answers on sample images change least.
+
+Loud inputs are evened out against their weights, as in SmoothQuant (Xiao et al.), and each
+rounding error is made up for by the weights that are rounded later, as in GPTQ (Frantar et al.).
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from veilvit_shared.examples import Examples
+from veilvit_shared.network import TileNetwork, Weights, scale
+
+_SAMPLE_IMAGES = 12
+# Without VNNI, two products are summed in 16 bits, which larger weights would overflow.
+_LARGEST_WEIGHT = 64
+_EVENING = 0.35
+_DAMPING = 0.05
+_CLASS_TOKEN_WEIGHT = 20  # it is unlike the tiles, and the answer may be read from it alone
+_COLUMNS_AT_A_TIME = 64
+
+
+@torch.no_grad()
+def quantise(network: TileNetwork, examples: Examples, blocks: int | None = None) -> Weights:
+    """The linear layers of the first `blocks`, for `with_int8`."""
+    layers: Weights = {}
+    sample = examples.tiles[np.arange(min(_SAMPLE_IMAGES, len(examples.labels)))]
+    tokens = network.embed(scale(torch.tensor(sample)))
+    for number in range(network.spec.depth)[:blocks]:
+        hooks = []
+        for name, layer in network.blocks[number].named_modules(prefix=f"blocks.{number}"):
+
+            def watch(linear: nn.Linear, inputs: tuple[Tensor], name: str = name) -> None:
+                parts = quantise_layer(linear, inputs[0])
+                layers.update({f"{name}.{part}": tensor for part, tensor in parts.items()})
+
+            if isinstance(layer, nn.Linear):
+                hooks.append(layer.register_forward_pre_hook(watch))
+        try:
+            tokens = network.run(tokens, number, number + 1)
+        finally:
+            for hook in hooks:
+                hook.remove()
+    return layers
+
+
+@torch.no_grad()
+def quantise_layer(linear: nn.Linear, inputs: Tensor) -> Weights:
+    """`Int8Linear`'s arguments, for a layer that gets (images, tokens, width) like these."""
+    inputs = torch.cat([inputs.flatten(0, 1), inputs[:, 0].repeat(_CLASS_TOKEN_WEIGHT, 1)])
+    mean = inputs.mean(dim=0)
+    spreads = (inputs.std(dim=0, correction=0), linear.weight.square().mean(dim=0).sqrt())
+    # With a floor, since an input that is quiet here may be loud in the next image.
+    loudness, strength = (spread + 0.1 * spread.mean() + 1e-9 for spread in spreads)
+    gains = strength ** (1 - _EVENING) / loudness**_EVENING
+    weight = linear.weight / gains
+    steps = weight.abs().amax(dim=1).clamp(min=1e-12) / _LARGEST_WEIGHT
+    return {
+        "whole": _rounded(weight / steps[:, None], (inputs - mean) * gains),
+        "steps": steps,
+        "bias": linear.weight @ mean + linear.bias,
+        "gains": gains,
+        "shifts": -mean * gains,
+    }
+
+
+def _rounded(weight: Tensor, inputs: Tensor) -> Tensor:
+    covariance = inputs.T @ inputs
+    covariance.diagonal().add_(_DAMPING * covariance.diagonal().mean() + 1e-9)
+    factor = torch.linalg.cholesky_ex(covariance)[0]
+    # Columns are rounded last to first. Row i says how much of their errors column i takes over.
+    shares = (factor / factor.diagonal()).T.contiguous().nan_to_num_()
+    exact = weight.T.contiguous()
+    errors = torch.zeros_like(exact)
+    for end in range(len(exact), 0, -_COLUMNS_AT_A_TIME):
+        start = max(end - _COLUMNS_AT_A_TIME, 0)
+        aims = torch.addmm(exact[start:end], shares[start:end, end:], errors[end:])
+        for i in reversed(range(start, end)):
+            aim = torch.addmv(aims[i - start], errors[i + 1 : end].T, shares[i, i + 1 : end])
+            torch.sub(
+                exact[i], aim.round_().clamp_(-_LARGEST_WEIGHT, _LARGEST_WEIGHT), out=errors[i]
+            )
+    return (exact - errors).T.round().to(torch.int8).contiguous()
