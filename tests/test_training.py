@@ -7,7 +7,7 @@ from parties import NETWORK, TINY
 from veilvit_owner.checkpoints import find_checkpoint, plain_weights
 from veilvit_shared import hardware
 from veilvit_shared.errors import TrainingError
-from veilvit_shared.examples import Examples
+from veilvit_shared.examples import Examples, class_by_class
 from veilvit_shared.messages import NetworkSpec, Recipe
 from veilvit_shared.network import TileNetwork
 from veilvit_shared.training import StoppedError, Watcher, fine_tune
@@ -129,3 +129,8 @@ def test_a_processor_gets_bf16_only_where_it_is_clearly_faster(monkeypatch, bf16
     seconds = {torch.float32: 1, torch.bfloat16: bf16_seconds}
     monkeypatch.setattr(hardware, "_matmul_seconds", seconds.get)
     assert hardware.choose_hardware.__wrapped__().bf16 == chosen
+
+
+def test_a_rare_class_is_among_the_first_images_that_the_head_is_fitted_on():
+    labels = np.array([0] * 500 + [2] * 3 + [1])
+    assert labels[class_by_class(labels)[:8]].tolist() == [0, 1, 2, 0, 2, 0, 2, 0]

@@ -31,6 +31,13 @@ def pieces(images: Indices, most: int) -> Iterator[Indices]:
     return (images[start : start + most] for start in range(0, len(images), most))
 
 
+def class_by_class(labels: NDArray[np.int64]) -> Indices:
+    """An order in which the classes take turns."""
+    grouped = labels.argsort(kind="stable")
+    ranks = np.arange(len(labels)) - np.searchsorted(labels[grouped], labels[grouped])
+    return grouped[ranks.argsort(kind="stable")]
+
+
 class RowFile:
     """An array on disk. Unlike a memory map, it adds nothing to the process's memory."""
 

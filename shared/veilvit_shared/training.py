@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from veilvit_shared.closed_form import calibrating_scale, ridge
 from veilvit_shared.errors import TrainingError
-from veilvit_shared.examples import Examples, Indices, Tokens, pieces
+from veilvit_shared.examples import Examples, Indices, Tokens, class_by_class, pieces
 from veilvit_shared.hardware import Hardware
 from veilvit_shared.int8 import with_int8
 from veilvit_shared.messages import EpochResult, Progress, Recipe
@@ -148,8 +148,7 @@ class _Run:
         """Epoch 0 fits only the head. With very few photos, no later epoch may beat it."""
         network = self._learner.network
         count = np.clip(_HEAD_START_A_CLASS * network.spec.classes, *_HEAD_START_IMAGES)
-        random = np.random.default_rng([self._recipe.seed, 1])
-        images = random.permutation(len(self._labels))[:count]
+        images = class_by_class(self._labels.cpu().numpy())[:count]  # so that rare ones are in it
         with self._hardware.autocast():
             features = [
                 self._learner.features(self._learner.tokens(piece))
