@@ -87,6 +87,7 @@ def test_two_gloo_processes_train_the_same_model_as_one(photos, tmp_path):
             together = owner.train(name="m", epochs=2).job
         one, two = (load(http.get(f"/v1/models/m/weights?version={n}").content) for n in (1, 2))
     assert (alone.hardware, together.hardware) == ("cpu fp32", "cpu fp32 × 2")
+    # The kept epoch may be an early one, so the losses vouch for the later steps.
     for mine, theirs in zip(alone.progress.history, together.progress.history, strict=True):
         assert theirs.model_dump() == pytest.approx(mine.model_dump(), abs=1e-4)
     # One step moves a weight by up to 7e-5.

@@ -35,7 +35,7 @@ def test_work_goes_on_after_every_kill(tmp_path, request, monkeypatch):
     with server.start(), server.http() as http:
         with Owner(server.url, server.token, tmp_path / "home") as owner:
             photos = write_photos(tmp_path / "photos", 16)
-            owner.train(photos, name="m", options=Options(backbone=TINY), epochs=2)
+            job = owner.train(photos, name="m", options=Options(backbone=TINY), epochs=2).job
         undisturbed, files = load(http.get("/v1/models/m/weights").content), len(server.stored())
         cli = Party("owner", tmp_path, server=server.url, token=server.token, home="home")
         order = ["before", "upload", "starting", "training", "publishing", "after"]
@@ -65,6 +65,11 @@ def test_work_goes_on_after_every_kill(tmp_path, request, monkeypatch):
             assert command.returncode == 0, errors
             model = http.get("/v1/models/m").json()
             assert [version["number"] for version in model["versions"]] == [1]
+            # The kept epoch may be an early one, so the losses vouch for the later steps.
+            history = model["job"]["progress"]["history"]
+            assert history == [
+                pytest.approx(e.model_dump(), abs=1e-6) for e in job.progress.history
+            ]
             weights = load(http.get("/v1/models/m/weights").content)
             torch.testing.assert_close(weights, undisturbed, rtol=0, atol=1e-6)
             assert len(server.stored()) >= files

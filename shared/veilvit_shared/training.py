@@ -145,7 +145,7 @@ class _Run:
 
     @torch.no_grad()
     def _start_head(self) -> None:
-        """Epoch 0 fits only the head. With very few photos, no later epoch may beat it."""
+        """A head fitted in closed form saves an epoch."""
         network = self._learner.network
         count = np.clip(_HEAD_START_A_CLASS * network.spec.classes, *_HEAD_START_IMAGES)
         images = class_by_class(self._labels.cpu().numpy())[:count]  # so that rare ones are in it
@@ -158,10 +158,11 @@ class _Run:
         factor = calibrating_scale(fit.left_out, self._labels[images])
         head = {"weight": factor * fit.weight, "bias": factor * fit.bias}
         network.head.load_state_dict(head)
-        self._epoch_loss = functional.cross_entropy(
-            factor * fit.left_out, self._labels[images]
-        ).item()
-        self._end_epoch(0)
+        # With very few photos, training can do harm. A head that saw only some would win by luck.
+        if len(images) == len(self._labels):
+            loss = functional.cross_entropy(factor * fit.left_out, self._labels[images])
+            self._epoch_loss = loss.item()
+            self._end_epoch(0)
 
     def _learn(self, model: nn.Module, images: Indices, epoch: int) -> None:
         places = self._places(images, np.random.default_rng([self._recipe.seed, 2, self._step]))
@@ -244,7 +245,8 @@ class _Run:
         self._history = [
             EpochResult(**dict(zip(EpochResult.model_fields, r, strict=True))) for r in rows
         ]
-        self._best = {name: state[f"best/{name}"] for name in self._optimiser.trained}
+        if rows:
+            self._best = {name: state[f"best/{name}"] for name in self._optimiser.trained}
 
 
 def _finite(loss: float, epoch: int) -> float:
