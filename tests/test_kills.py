@@ -5,6 +5,7 @@ import time
 from collections import Counter
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import load
 
