@@ -15,7 +15,7 @@ from veilvit_owner.keys import make_keys
 from veilvit_owner.sampling import draw_sample
 from veilvit_shared.tiling import Pixels, Tiling
 
-PAPER = Tiling.default("paper", 224, 16)
+PAPER = Tiling(scheme="paper", image_size=224, tile=16, cell=16)
 TABLE_1 = [(0, 0), (0, 768), (49, 192), (98, 384), (196, 0), (196, 768)]
 # Well under the audit's own effort, so these figures are a floor on its strength.
 BUDGET = QUICK._replace(neighbour_steps=700)

@@ -25,7 +25,7 @@ def noise(count, size=224, seed=0):
 
 
 def test_paper_follows_its_formula_value_by_value():
-    _, cipher = make_keys(Tiling.default("paper", 8, 4), 2, 10)
+    _, cipher = make_keys(Tiling(scheme="paper", image_size=8, tile=4, cell=4), 2, 10)
     [image] = images = noise(1, 8)
     [sent] = cipher.encrypt(images)
     for i, block in enumerate(cipher.key.blocks):
@@ -36,7 +36,9 @@ def test_paper_follows_its_formula_value_by_value():
 
 @given(st.integers(2, 6), st.integers(1, 9), st.integers(0, 3), st.integers(0, 2**32))
 def test_paper_decrypts(grid, patch, count, seed):
-    _, cipher = make_keys(Tiling.default("paper", grid * patch, patch), 2, 3)
+    _, cipher = make_keys(
+        Tiling(scheme="paper", image_size=grid * patch, tile=patch, cell=patch), 2, 3
+    )
     images = noise(count, grid * patch, seed)
     assert np.array_equal(cipher.decrypt(cipher.encrypt(images)), images)
 

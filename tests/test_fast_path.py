@@ -12,19 +12,20 @@ from veilvit_owner.checkpoints import find_checkpoint, plain_weights
 from veilvit_server import fast_path
 from veilvit_server.fast_path import Runner, calibrate_and_choose
 from veilvit_shared import quantising
+from veilvit_shared.architectures import build_network
 from veilvit_shared.closed_form import calibrating_scale, ridge
 from veilvit_shared.examples import Examples
 from veilvit_shared.hardware import Hardware, choose_hardware
 from veilvit_shared.int8 import Int8Linear
 from veilvit_shared.merging import merge
 from veilvit_shared.messages import NetworkSpec, Serving
-from veilvit_shared.network import TileNetwork, scale
+from veilvit_shared.network import scale
 from veilvit_shared.photos import read_photo
 from veilvit_shared.quantising import quantise, quantise_layer
 from veilvit_shared.tiling import Tiling
 
 SPEC = NetworkSpec(**NETWORK | {"tiles": 25, "pooling": "token"})
-SMALL = Tiling.default("paper", 80, 16)
+SMALL = Tiling(scheme="paper", image_size=80, tile=16, cell=16)
 CPU = Hardware(torch.device("cpu"), bf16=False, int8=True)
 
 pytestmark = pytest.mark.skipif(not choose_hardware().int8, reason="int8 needs an x86 processor")
@@ -40,7 +41,7 @@ def examples():
 
 @pytest.fixture
 def network(examples):
-    network = TileNetwork(SPEC, plain_weights(find_checkpoint(TINY), SPEC)).requires_grad_(False)
+    network = build_network(SPEC, plain_weights(find_checkpoint(TINY), SPEC)).requires_grad_(False)
     features = network.pool(network.run(network.embed(scale(torch.tensor(examples.tiles[:40])))))
     fit = ridge(features, torch.tensor(examples.labels[:40]), 2)
     network.head.load_state_dict({"weight": fit.weight, "bias": fit.bias})

@@ -16,12 +16,12 @@ from veilvit_owner.model_cipher import (
     unfold_normalisation,
 )
 from veilvit_owner.records import Normalisation
+from veilvit_shared.architectures import build_network
 from veilvit_shared.backbones import ARCHITECTURES
 from veilvit_shared.errors import InputError
 from veilvit_shared.hardware import choose_hardware
 from veilvit_shared.image_key import ImageKey
 from veilvit_shared.messages import Recipe
-from veilvit_shared.network import TileNetwork
 from veilvit_shared.photos import read_photo
 from veilvit_shared.training import Examples, fine_tune
 
@@ -38,7 +38,7 @@ def timm_logits(vit, normalisation):
 
 
 def served_logits(spec, weights, tiles):
-    network = TileNetwork(spec, weights).to(FP32.device).eval()
+    network = build_network(spec, weights).to(FP32.device).eval()
     return torch.tensor(network.logits(tiles, FP32))
 
 
@@ -114,14 +114,19 @@ def test_other_patch_sizes_and_prefixes_cancel_too(architecture):
 def test_every_allowed_architecture_has_timms_tensors():
     for architecture, geometry in ARCHITECTURES.items():
         with torch.device("meta"):
-            vit = timm.create_model(
+            model = timm.create_model(
                 architecture, num_classes=2, img_size=geometry.image_size, weight_init="skip"
             )
         tiling = Options(scheme="paper", backbone=architecture).tiling()
-        network = TileNetwork(network_spec(architecture, tiling, 2))
-        shapes = [{name: t.shape for name, t in m.state_dict().items()} for m in (vit, network)]
+        network = build_network(network_spec(architecture, tiling, 2))
+        shapes = [
+            {name.replace("head.fc", "head"): t.shape for name, t in m.state_dict().items()}
+            for m in (model, network)
+        ]
         assert shapes[0] == shapes[1], architecture
-        assert (vit.global_pool, vit.patch_embed.patch_size[0]) == ("token", geometry.patch)
+        assert model.global_pool == {"vit": "token", "swin": "avg"}[geometry.family]
+        assert model.patch_embed.patch_size[0] == geometry.patch
+        assert len(network.block_names()) == geometry.depth
 
 
 def test_with_everything_fixed_the_model_is_untouched():
@@ -155,7 +160,7 @@ def test_encrypted_fine_tuning_is_the_encrypted_form_of_plain_fine_tuning():
 
     def tuned(weights, tiles):
         examples = Examples(tiles, np.array([0, 1] * 3))
-        network = TileNetwork(spec, {name: t.clone() for name, t in weights.items()})
+        network = build_network(spec, {name: t.clone() for name, t in weights.items()})
         fine_tune(network, examples, examples, recipe, FP32)
         return network.cpu().state_dict()
 

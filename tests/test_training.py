@@ -6,10 +6,10 @@ import torch
 from parties import NETWORK, TINY
 from veilvit_owner.checkpoints import find_checkpoint, plain_weights
 from veilvit_shared import hardware
+from veilvit_shared.architectures import build_network
 from veilvit_shared.errors import TrainingError
 from veilvit_shared.examples import Examples, class_by_class
 from veilvit_shared.messages import NetworkSpec, Recipe
-from veilvit_shared.network import TileNetwork
 from veilvit_shared.training import StoppedError, Watcher, fine_tune
 
 SPEC = NetworkSpec(**NETWORK)
@@ -17,7 +17,7 @@ FP32 = hardware.choose_hardware("fp32")
 
 
 def fresh_network():
-    return TileNetwork(SPEC, plain_weights(find_checkpoint(TINY), SPEC))
+    return build_network(SPEC, plain_weights(find_checkpoint(TINY), SPEC))
 
 
 @pytest.fixture

@@ -17,10 +17,10 @@ from benchmarks.speed.bench import BASE, SMALL, Bench, baseline, compare, second
 from torch.utils.flop_counter import FlopCounterMode
 
 from veilvit_client import Client
+from veilvit_shared.architectures import build_network
 from veilvit_shared.hardware import choose_hardware
 from veilvit_shared.int8 import Int8Linear
 from veilvit_shared.messages import ModelInfo
-from veilvit_shared.network import TileNetwork
 from veilvit_shared.photos import find_photos, read_for, read_photo
 from veilvit_shared.quantising import quantise_layer
 from veilvit_shared.tiling import SCHEMES
@@ -84,7 +84,7 @@ def matmul_peaks() -> dict[str, float]:
 
 def operations(model: ModelInfo) -> int:
     """Those in the matrix products of one query, as it is served."""
-    network = TileNetwork(model.network)
+    network = build_network(model.network)
     network.thinning = model.versions[-1].serving.thinning
     with FlopCounterMode(display=False) as counter:
         network(torch.empty(1, model.network.tiles, model.network.values, device="meta"))

@@ -1,7 +1,7 @@
 """Public timm checkpoints, made ready for tiles."""
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # huggingface_hub reads this once, as it is imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -12,11 +12,13 @@ import torch
 
 from veilvit_owner.model_cipher import fold_normalisation
 from veilvit_owner.records import Normalisation
+from veilvit_shared.architectures import build_network
 from veilvit_shared.backbones import ARCHITECTURES, architecture_of
 from veilvit_shared.errors import InputError
 from veilvit_shared.messages import NetworkSpec
-from veilvit_shared.network import TileNetwork, Weights
+from veilvit_shared.network import Weights
 from veilvit_shared.tiling import Tiling
+from veilvit_shared.vit import Vit
 
 
 class Checkpoint(NamedTuple):
@@ -41,35 +43,41 @@ def find_checkpoint(backbone: str) -> Checkpoint:
 
 
 def network_spec(backbone: str, tiling: Tiling, classes: int) -> NetworkSpec:
-    ordered = tiling.scheme == "paper"
+    architecture, ordered = architecture_of(backbone), tiling.scheme == "paper"
+    own, patch = ARCHITECTURES[architecture], tiling.patch or tiling.tile
     return NetworkSpec(
-        architecture=architecture_of(backbone),
+        architecture=architecture,
         classes=classes,
         tiles=tiling.tiles,
         positions="per_tile" if ordered else "shared",
-        pooling="token" if ordered else "mean",
+        pooling="token" if ordered and own.family == "vit" else "mean",
+        patch=None if patch == own.patch else patch,
     )
 
 
-def plain_weights(checkpoint: Checkpoint, spec: NetworkSpec) -> Weights:
-    """The checkpoint as `TileNetwork` takes it, with a blank head, before any key is applied."""
-    vit = timm.create_model(
-        checkpoint.name,
-        pretrained=True,
-        pretrained_cfg_overlay={"file": fetch(checkpoint), "custom_load": False},
-        num_classes=0,
-        img_size=ARCHITECTURES[spec.architecture].image_size,
-        weight_init="skip",
-    )
-    weights = dict(vit.state_dict())
-    positions = weights["pos_embed"]
-    weights["head.weight"] = torch.zeros(spec.classes, positions.shape[-1])
+def plain_weights(checkpoint: Checkpoint, spec: NetworkSpec, *, pretrained: bool = True) -> Weights:
+    """The checkpoint as a `TileNetwork` takes it, with a blank head, before any key is applied."""
+    network, arguments = build_network(spec), spec.geometry.timm_arguments
+    if pretrained:
+        weights = public_weights(checkpoint, weight_init="skip", **arguments)
+    else:
+        weights = dict(timm.create_model(spec.architecture, **arguments).state_dict())
+    weights = {name: weights[name] for name in network.state_dict() if "head" not in name}
+    weights["head.weight"] = torch.zeros(network.head.weight.shape)
     weights["head.bias"] = torch.zeros(spec.classes)
-    if spec.positions == "shared":
-        prefix = TileNetwork(spec).prefix_rows
-        shared_row = positions[:, prefix:].mean(dim=1, keepdim=True)
-        weights["pos_embed"] = torch.cat([positions[:, :prefix], shared_row], dim=1)
+    if isinstance(network, Vit) and spec.positions == "shared":
+        prefix, rows = weights["pos_embed"].tensor_split([network.prefix_rows], dim=1)
+        weights["pos_embed"] = torch.cat([prefix, rows.mean(dim=1, keepdim=True)], dim=1)
     return fold_normalisation(weights, checkpoint.normalisation)
+
+
+def public_weights(checkpoint: Checkpoint, **arguments: Any) -> Weights:
+    """Without the head. For another patch or image size, timm resamples the embeddings."""
+    overlay = {"file": fetch(checkpoint), "custom_load": False}
+    model = timm.create_model(
+        checkpoint.name, pretrained=True, pretrained_cfg_overlay=overlay, num_classes=0, **arguments
+    )
+    return dict(model.state_dict())
 
 
 def fetch(checkpoint: Checkpoint) -> str:

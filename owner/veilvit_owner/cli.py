@@ -2,7 +2,7 @@
 
 import typer
 
-from veilvit_owner.commands import keys, local, models, training
+from veilvit_owner.commands import experiments, keys, local, models, training
 from veilvit_owner.flags import with_groups
 
 app = typer.Typer(
@@ -32,8 +32,13 @@ for panel, commands in {
         keys.export_keys,
         keys.import_keys,
     ),
-    "Without a server": (local.audit, local.demo, local.samples),
+    "Without a server": (local.audit, experiments.sweep, local.demo, local.samples),
 }.items():
     for command in commands:
         name = command.__name__.removesuffix("_models").replace("_", "-")
         app.command(name, rich_help_panel=panel)(with_groups(command))
+
+reproduce = typer.Typer(help="Check the papers' claims on this machine.", no_args_is_help=True)
+app.add_typer(reproduce, name="reproduce", rich_help_panel="Without a server")
+for experiment in (experiments.table1, experiments.figure4, experiments.adversarial):
+    reproduce.command()(experiment)

@@ -11,7 +11,7 @@ from veilvit_owner.options import PAPER_WARNING, Options
 from veilvit_owner.preparation import choose
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.sampling import draw_sample
-from veilvit_shared.network import weights_bytes
+from veilvit_shared.architectures import weights_bytes
 from veilvit_shared.pictures import sheet
 
 _PICTURE_ROWS = 4

@@ -15,10 +15,11 @@ from veilvit_owner.datasets import Labelled
 from veilvit_owner.options import PAPER_WARNING, Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.sampling import draw_sample
+from veilvit_shared.architectures import build_network
 from veilvit_shared.cipher import Cipher
 from veilvit_shared.closed_form import ridge
 from veilvit_shared.hardware import choose_hardware
-from veilvit_shared.network import TileNetwork, scale
+from veilvit_shared.network import scale
 from veilvit_shared.tiling import Pixels, Tiling
 
 _MOST_PHOTOS, _LEAST_PHOTOS, _MOST_CLASSES = 200, 40, 10
@@ -57,22 +58,25 @@ class Estimate(NamedTuple):
 
 
 def estimate_cost(
-    photos: Sequence[Labelled], backbone: str, mosaic: Cipher, reporter: Reporter
+    photos: Sequence[Labelled], options: Options, mosaic: Cipher, reporter: Reporter
 ) -> Estimate:
     """Fit a linear classifier on the frozen backbone, as each scheme would show it the photos."""
     largest = dict(Counter(photo.label for photo in photos).most_common(_MOST_CLASSES))
     photos = [photo for photo in photos if photo.label in largest]
-    paper = Options(scheme="paper", backbone=backbone).tiling()
+    backbone, paper = options.backbone, Tiling.default("paper", options.geometry)
     most = min(_MOST_PHOTOS, _MOST_A_CLASS * len(largest))
     whole, cut = (draw_sample(photos, most, tiling, reporter) for tiling in (paper, mosaic.tiling))
     in_mosaic, in_paper = Probe(backbone, mosaic.tiling), Probe(backbone, paper)
+    order = np.arange(paper.tiles)
+    if options.geometry.family == "swin":  # its blocks stay scrambled in paper too
+        np.random.default_rng(0).shuffle(order)
     count, deadline = len(whole.labels), time.monotonic() + _SECONDS
     for start in range(0, count, _BATCH):
         if start >= _LEAST_PHOTOS and time.monotonic() > deadline:
             break
         batch = slice(start, start + _BATCH)
         in_mosaic.add(mosaic.unkeyed_tiles(cut.pixels[batch])[0])
-        in_paper.add(paper.cut(whole.pixels[batch]))
+        in_paper.add(paper.cut(whole.pixels[batch])[:, order])
         used = whole.labels[: batch.stop]
         reporter.progress("Estimating mosaic's cost", len(used) / count)
     return Estimate(len(used), len(largest), in_mosaic.accuracy(used), in_paper.accuracy(used))
@@ -84,7 +88,7 @@ class Probe:
     def __init__(self, backbone: str, tiling: Tiling) -> None:
         spec = network_spec(backbone, tiling, classes=2)
         self._hardware = choose_hardware()
-        self._network = TileNetwork(spec, plain_weights(find_checkpoint(backbone), spec))
+        self._network = build_network(spec, plain_weights(find_checkpoint(backbone), spec))
         self._network.to(self._hardware.device)
         self._features: list[Tensor] = []
 
@@ -96,7 +100,7 @@ class Probe:
             )
             for block in range(network.spec.depth):
                 tokens = network.run(tokens, block, block + 1)
-                normal = functional.layer_norm(tokens.float(), tokens.shape[-1:])
+                normal = functional.layer_norm(tokens.float().flatten(1, -2), tokens.shape[-1:])
                 summaries.append(torch.cat([normal[:, 0], normal.mean(dim=1)], dim=1))
         self._features.append(torch.cat(summaries[-4:], dim=1).cpu())
 

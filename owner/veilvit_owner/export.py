@@ -9,8 +9,10 @@ from safetensors.torch import load, save_file
 from veilvit_owner.model_cipher import decrypt_model, unfold_normalisation
 from veilvit_owner.records import Keys
 from veilvit_owner.remote import Remote
+from veilvit_shared.architectures import build_network, weights_bytes, weights_problem
 from veilvit_shared.files import new_private_file
-from veilvit_shared.network import TileNetwork, weights_bytes, weights_problem
+from veilvit_shared.network import Weights
+from veilvit_shared.vit import Vit
 
 
 def download(
@@ -22,25 +24,28 @@ def download(
         if problem := weights_problem(keys.network, draft):
             raise remote.connection.bad_reply(problem)
         if decrypt:
-            _rewrite_for_timm(draft, keys, TileNetwork(keys.network).prefix_rows)
+            weights, metadata = for_timm(load(draft.read_bytes()), keys)
+            save_file(weights, draft, {name: json.dumps(value) for name, value in metadata.items()})
 
 
-def _rewrite_for_timm(path: Path, keys: Keys, prefix_rows: int) -> None:
+def for_timm(encrypted: Weights, keys: Keys) -> tuple[Weights, dict[str, object]]:
+    """A trained model decrypted, and what it takes to load and feed it."""
     spec, tiling = keys.network, keys.cipher.tiling
-    weights = decrypt_model(load(path.read_bytes()), keys.cipher.key)
-    weights = unfold_normalisation(weights, keys.normalisation)
+    weights = unfold_normalisation(decrypt_model(encrypted, keys.cipher.key), keys.normalisation)
     classes = sorted(keys.classes)
     numbers = {name: number for number, name in enumerate(keys.classes)}
-    for name in ("head.weight", "head.bias"):
-        weights[name] = weights[name][[numbers[label] for label in classes]]
-    prefix, rows = weights["pos_embed"].tensor_split([prefix_rows], dim=1)
-    weights["pos_embed"] = torch.cat([prefix, rows.expand(-1, spec.tiles, -1)], dim=1)
-    arguments = {
-        "model_name": keys.backbone,
-        "num_classes": spec.classes,
-        "img_size": tiling.grid * tiling.tile,
-        "global_pool": "token" if spec.pooling == "token" else "avg",
-        "fc_norm": False,
-    }
-    metadata = {"timm": arguments, "classes": classes, "tiling": tiling.model_dump()}
-    save_file(weights, path, {name: json.dumps(value) for name, value in metadata.items()})
+    network = build_network(spec)
+    head = "head" if isinstance(network, Vit) else "head.fc"
+    for part in ("weight", "bias"):
+        weights[f"{head}.{part}"] = weights.pop(f"head.{part}")[[numbers[c] for c in classes]]
+    arguments = {"model_name": keys.backbone, "num_classes": spec.classes}
+    arguments |= spec.geometry.timm_arguments
+    if isinstance(network, Vit):
+        prefix, rows = weights["pos_embed"].tensor_split([network.prefix_rows], dim=1)
+        weights["pos_embed"] = torch.cat([prefix, rows.expand(-1, spec.tiles, -1)], dim=1)
+        arguments |= {
+            "img_size": tiling.grid * tiling.tile,
+            "global_pool": "token" if spec.pooling == "token" else "avg",
+            "fc_norm": False,
+        }
+    return weights, {"timm": arguments, "classes": classes, "tiling": tiling.model_dump()}

@@ -15,6 +15,7 @@ from veilvit_owner.display import TerminalReporter
 from veilvit_owner.home import Home
 from veilvit_owner.options import Options
 from veilvit_owner.owner import Owner
+from veilvit_owner.records import RecipeName
 from veilvit_owner.settings import Settings
 from veilvit_shared.backbones import DEFAULT_BACKBONE
 from veilvit_shared.tiling import Scheme
@@ -37,6 +38,10 @@ MaybePhotos = Annotated[Path | None, typer.Argument(help=_PHOTOS)]
 Name = Annotated[str, typer.Option(help="The model's name. The server sees it.")]
 Epochs = Annotated[
     int | None, typer.Option(help="Passes over the photos.", show_default="by their number")
+]
+Recipe = Annotated[
+    RecipeName | None,
+    typer.Option(help="paper is the paper's own: SGD for 50 epochs.", show_default="default"),
 ]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once it is queued.")]
 KeepNearDuplicates = Annotated[
@@ -81,13 +86,17 @@ def _options(
         typer.Option(help="mosaic hides more; paper keeps accuracy.", show_default="mosaic"),
     ] = None,
     backbone: Annotated[
-        str | None, typer.Option(help="A timm ViT checkpoint.", show_default=DEFAULT_BACKBONE)
+        str | None,
+        typer.Option(help="A timm ViT or Swin checkpoint.", show_default=DEFAULT_BACKBONE),
     ] = None,
     fixed_blocks: Annotated[
         int | None, typer.Option(help="N_bs, in paper only.", show_default="0")
     ] = None,
     fixed_pixels: Annotated[int | None, typer.Option(help="N_ps.", show_default="0")] = None,
     keep_near_duplicates: KeepNearDuplicates = None,
+    patch_size: Annotated[
+        int | None, typer.Option(help="`sweep` recommends one.", show_default="the backbone's")
+    ] = None,
 ) -> Options | None:
     """None if no flag was given, so that a model that is picked up keeps its own options."""
     chosen = {name: value for name, value in locals().items() if value is not None}

@@ -15,7 +15,7 @@ Order = tuple[int, ...]
 class ModelKey(Message):
     """k_M, which never leaves the owner."""
 
-    blocks: Permutation  # empty in mosaic, whose tiles share one position row
+    blocks: Permutation  # for position rows: empty in mosaic, and unused by a Swin
     values: Permutation
 
 
@@ -45,13 +45,17 @@ def restricted_pair(size: int, fixed: int, source: random.Random) -> tuple[Order
 
 
 def make_keys(
-    tiling: Tiling, fixed_blocks: int = 0, fixed_pixels: int = 0, secret: str | None = None
+    tiling: Tiling,
+    fixed_blocks: int = 0,
+    fixed_pixels: int = 0,
+    secret: str | None = None,
+    source: random.Random | None = None,
 ) -> tuple[ModelKey, Cipher]:
-    """New keys, from the operating system's randomness."""
-    source = secrets.SystemRandom()
+    """New keys, from the operating system's randomness. Only experiments give a `source`."""
+    source = source or secrets.SystemRandom()
     blocks = tiling.tiles if tiling.scheme == "paper" else 0
     model_blocks, image_blocks = restricted_pair(blocks, fixed_blocks, source)
-    model_values, image_values = restricted_pair(tiling.values, fixed_pixels, source)
+    model_values, image_values = restricted_pair(tiling.patch_values, fixed_pixels, source)
     image_key = ImageKey(
         blocks=image_blocks, values=image_values, secret=secret or secrets.token_hex(32)
     )

@@ -1,4 +1,4 @@
-"""Encrypting a ViT's patch embedding and position rows, and undoing it."""
+"""Encrypting a model's patch embedding and position rows, and undoing it."""
 
 from collections.abc import Sequence
 
@@ -47,13 +47,14 @@ def _absorb(weights: Weights, gain: Tensor, offset: Tensor) -> Weights:
 
 
 def _reorder(weights: Weights, blocks: Sequence[int], values: Sequence[int]) -> Weights:
-    embedding, positions = weights[EMBEDDING], weights["pos_embed"]
-    prefix = positions.shape[1] - len(blocks)  # rows that never move
-    rows = [*range(prefix), *(prefix + block for block in blocks)]
-    return weights | {
-        EMBEDDING: embedding.flatten(1)[:, list(values)].reshape(embedding.shape).contiguous(),
-        "pos_embed": positions[:, rows].contiguous(),
-    }
+    embedding = weights[EMBEDDING]
+    shuffled = embedding.flatten(1)[:, list(values)].reshape(embedding.shape)
+    weights = weights | {EMBEDDING: shuffled.contiguous()}
+    if (positions := weights.get("pos_embed")) is not None:  # a Swin has none
+        prefix = positions.shape[1] - len(blocks)  # rows that never move
+        rows = [*range(prefix), *(prefix + block for block in blocks)]
+        weights["pos_embed"] = positions[:, rows].contiguous()
+    return weights
 
 
 def _inverse(order: Sequence[int]) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Self
 
 from veilvit_owner.keys import can_fix
 from veilvit_owner.records import Keys, Plan
-from veilvit_shared.backbones import ARCHITECTURES, DEFAULT_BACKBONE, architecture_of
+from veilvit_shared.backbones import ARCHITECTURES, DEFAULT_BACKBONE, Geometry, architecture_of
 from veilvit_shared.errors import InputError
 from veilvit_shared.tiling import SCHEMES, Scheme, Tiling
 
@@ -22,6 +22,7 @@ class Options:
     fixed_blocks: int = 0
     fixed_pixels: int = 0
     keep_near_duplicates: bool = False
+    patch_size: int | None = None  # if not the backbone's own
 
     def __post_init__(self) -> None:
         if self.scheme not in SCHEMES:
@@ -31,9 +32,20 @@ class Options:
                 "--fixed-blocks has no meaning in mosaic, where each image has its own order.",
                 "Leave it out, or add --scheme paper.",
             )
+        own = ARCHITECTURES[architecture_of(self.backbone)]
+        if own.family == "swin" and self.fixed_blocks:
+            raise InputError(
+                "--fixed-blocks has no meaning for a Swin, which has no position rows.",
+                "Leave it out, or choose a ViT.",
+            )
+        if self.patch_size is not None and self.patch_size not in own.patch_sizes:
+            raise InputError(
+                f"The patch size can't be {self.patch_size} with this backbone.",
+                f"Choose {own.patch_sizes[0]} to {own.patch_sizes[-1]}.",
+            )
         tiling = self.tiling()
         _check_fixed("--fixed-blocks", self.fixed_blocks, tiling.tiles)
-        _check_fixed("--fixed-pixels", self.fixed_pixels, tiling.values)
+        _check_fixed("--fixed-pixels", self.fixed_pixels, tiling.patch_values)
 
     @classmethod
     def of(cls, keys: Keys, plan: Plan) -> Self:
@@ -44,24 +56,27 @@ class Options:
             fixed_blocks=keys.fixed_blocks,
             fixed_pixels=keys.fixed_pixels,
             keep_near_duplicates=plan.keep_near_duplicates,
+            patch_size=keys.network.geometry.patch,
         )
 
     @property
     def leaves_out_near_duplicates(self) -> bool:
         return self.scheme == "mosaic" and not self.keep_near_duplicates
 
+    @property
+    def geometry(self) -> Geometry:
+        return ARCHITECTURES[architecture_of(self.backbone)].with_patch(self.patch_size)
+
     def tiling(self, photo_side: float = math.inf) -> Tiling:
-        image_size, patch, _ = ARCHITECTURES[architecture_of(self.backbone)]
-        return Tiling.default(self.scheme, image_size, patch, photo_side)
+        return Tiling.default(self.scheme, self.geometry, photo_side)
 
     def differences(self, keys: Keys, plan: Plan) -> list[str]:
         """The options that a model was made with, where they are not these."""
         made_with = asdict(self.of(keys, plan))
         if self.backbone == keys.network.architecture:
             del made_with["backbone"]
-        return [
-            f"{name} {value}" for name, value in made_with.items() if getattr(self, name) != value
-        ]
+        asked = asdict(self) | {"patch_size": self.geometry.patch}
+        return [f"{name} {value}" for name, value in made_with.items() if asked[name] != value]
 
 
 def _check_fixed(flag: str, fixed: int, size: int) -> None:

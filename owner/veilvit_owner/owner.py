@@ -12,8 +12,8 @@ from veilvit_owner.datasets import classes_of, contents_digest, find_dataset, ro
 from veilvit_owner.evaluation import Evaluation, evaluate
 from veilvit_owner.home import Home
 from veilvit_owner.options import Options
-from veilvit_owner.recipes import default_recipe
-from veilvit_owner.records import Keys, parse_path
+from veilvit_owner.recipes import check_training, choose_recipe, name_of
+from veilvit_owner.records import Keys, RecipeName, parse_path
 from veilvit_owner.remote import Remote
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.settings import Settings
@@ -29,7 +29,7 @@ from veilvit_shared.errors import (
 )
 from veilvit_shared.files import refuse_existing
 from veilvit_shared.invitation import Invitation
-from veilvit_shared.messages import ACTIVE_STATES, MAX_EPOCHS, InvitationInfo, JobRequest, ModelInfo
+from veilvit_shared.messages import ACTIVE_STATES, InvitationInfo, JobRequest, ModelInfo
 
 _POLL_SECONDS = 0.3
 
@@ -74,11 +74,12 @@ class Owner:
         name: str,
         options: Options | None = None,
         epochs: int | None = None,
+        recipe: RecipeName | None = None,
     ) -> ModelInfo:
         """Make and save keys, then encrypt and send the model and photos. Repeat it to resume."""
-        _check_epochs(epochs)
+        check_training(epochs, recipe)
         if photos is not None and not self.home.has(name):
-            self._prepare(Path(photos), name, options or Options(), epochs)
+            self._prepare(Path(photos), name, options or Options(), epochs, recipe or "default")
         else:
             self._check_same_request(photos, name, options)
             self._finish_rotation(name)
@@ -96,7 +97,7 @@ class Owner:
         keep_near_duplicates: bool = False,
     ) -> ModelInfo:
         """Upload the photos that a model lacks, and train its next version on old and new."""
-        _check_epochs(epochs)
+        check_training(epochs)
         keys, plan = self._current_keys(name), self.home.plan(name)
         dataset = find_dataset(Path(photos))
         stored = Counter(split for split, _ in stored_shards(self._remote, name, plan))
@@ -116,23 +117,25 @@ class Owner:
         name: str,
         options: Options | None = None,
         epochs: int | None = None,
+        recipe: RecipeName | None = None,
         detach: bool = False,
     ) -> ModelInfo:
         """Upload, fine-tune and serve. Repeat it, with or without `photos`, to pick it up again.
 
-        A model that is already trained is trained anew only for another number of `epochs`.
+        A model that is already trained is trained anew only for other `epochs` or another `recipe`.
         """
-        info = self.upload(photos, name=name, options=options, epochs=epochs)
+        info = self.upload(photos, name=name, options=options, epochs=epochs, recipe=recipe)
         keys, plan, job = self.home.keys(name), self.home.plan(name), info.job
         shards = {split: len(shards) for split, shards in plan.shards.items()}
-        if job and job.shards == shards:
+        last_recipe = name_of(job.recipe) if job else plan.recipe
+        recipe, is_current = recipe or last_recipe, False
+        if job and (job.shards, last_recipe) == (shards, recipe):
             epochs = epochs or job.recipe.epochs
-        is_current = job and (job.shards, job.recipe.epochs) == (shards, epochs)
+            is_current = epochs == job.recipe.epochs
         if not is_current or info.state in ("failed", "cancelled"):
-            recipe = default_recipe(
-                keys, sum(map(len, plan.shards["train"])), epochs or plan.epochs
-            )
-            info = self._remote.start_job(name, JobRequest(recipe=recipe, shards=shards))
+            count = sum(map(len, plan.shards["train"]))
+            chosen = choose_recipe(recipe, keys, count, epochs or plan.epochs)
+            info = self._remote.start_job(name, JobRequest(recipe=chosen, shards=shards))
         try:
             return info if detach else self._follow(name)
         except UnreachableError as error:
@@ -218,8 +221,8 @@ class Owner:
         from veilvit_owner.export import download
 
         download(self._remote, name, keys, Path(out), decrypt)
-        if decrypt and keys.cipher.tiling.scheme == "mosaic":
-            self._reporter.warn("These weights read mosaic's tiles side by side, not whole photos.")
+        if decrypt and keys.network.pooling == "mean":
+            self._reporter.warn("These weights read scrambled tiles, not whole photos.")
 
     def status(self, name: str) -> ModelInfo:
         return self._remote.describe(name)
@@ -250,7 +253,9 @@ class Owner:
         self._reporter.warn(f"The server had no model {name!r}, so only its keys were set aside.")
         return self.home.retire(name)
 
-    def _prepare(self, photos: Path, name: str, options: Options, epochs: int | None) -> None:
+    def _prepare(
+        self, photos: Path, name: str, options: Options, epochs: int | None, recipe: RecipeName
+    ) -> None:
         dataset = find_dataset(photos)
         classes_of(dataset.for_training()[0], photos)  # the quick checks come before torch loads
         if self._remote.find(name):
@@ -261,7 +266,8 @@ class Owner:
         from veilvit_owner.preparation import prepare
 
         server, secret = self._remote.connection.server, self.home.secret()
-        self.home.save(name, *prepare(dataset, options, epochs, server, secret, self._reporter))
+        keys, plan = prepare(dataset, options, epochs, recipe, server, secret, self._reporter)
+        self.home.save(name, keys, plan)
         self._reporter.note(f"Keys saved in {self.home.folder(name)}. Back them up.")
 
     def _check_same_request(
@@ -335,8 +341,3 @@ class Owner:
                 raise TrainingError(f"Training of {name!r} {cause}", hint)
             time.sleep(_POLL_SECONDS)
         raise self._remote.connection.bad_reply("the job has vanished")
-
-
-def _check_epochs(epochs: int | None) -> None:
-    if epochs is not None and not 1 <= epochs <= MAX_EPOCHS:
-        raise InputError(f"--epochs can't be {epochs}.", f"Choose 1 to {MAX_EPOCHS}.")

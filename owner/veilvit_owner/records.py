@@ -11,6 +11,8 @@ from veilvit_owner.keys import ModelKey
 from veilvit_shared.cipher import Cipher
 from veilvit_shared.messages import Identifier, Message, NetworkSpec, Split
 
+RecipeName = Literal["default", "paper"]
+
 
 class Normalisation(Message):
     mean: tuple[float, float, float]
@@ -54,6 +56,7 @@ class Plan(Message):
     contents: list[str]  # a digest of that, and of each one added, to recognise them again
     keep_near_duplicates: bool
     epochs: int | None
+    recipe: RecipeName = "default"
     shards: dict[Split, list[list[PlannedPhoto]]]
 
     @property

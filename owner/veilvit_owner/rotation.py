@@ -56,6 +56,9 @@ def _fresh(old: Keys) -> Keys:
     """The per-image secret stays: under another, a photo would give the server a second view."""
     fixed = (old.fixed_blocks, old.fixed_pixels)
     model_key, cipher = make_keys(old.cipher.tiling, *fixed, old.cipher.key.secret)
+    if old.network.geometry.family == "swin":  # no weights could make up for another block order
+        key = cipher.key.model_copy(update={"blocks": old.cipher.key.blocks})
+        cipher = cipher.model_copy(update={"key": key})
     changes = {"key_id": secrets.token_hex(16), "model_key": model_key, "cipher": cipher}
     return old.model_copy(update=changes)
 
@@ -69,7 +72,7 @@ def _rekeyed(remote: Remote, name: str, split: Split, number: int, old: Keys, ne
     if tiles.shape[1:] != (old.network.tiles, old.network.values):
         raise remote.connection.bad_reply("its tiles have the wrong shape")
     before, after = old.cipher.key, new.cipher.key
-    tiles = tiles.take(np.argsort(before.values)[list(after.values)], axis=2)
+    tiles = tiles.take(np.argsort(old.cipher.value_order)[new.cipher.value_order], axis=2)
     if before.blocks:
         tiles = tiles.take(np.argsort(before.blocks)[list(after.blocks)], axis=1)
     return numpy_files.save({"tiles": tiles, "labels": labels})

@@ -1,10 +1,9 @@
 """A fair sample of a data set, held in memory, for the work that is done locally."""
 
-import itertools
 import math
 import random
 import statistics
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -37,16 +36,22 @@ def typical_side(photos: Sequence[Labelled]) -> float:
     return statistics.median_low(sides or [math.inf])
 
 
+def in_turns(photos: Sequence[Labelled], most: int) -> list[Labelled]:
+    """A seeded choice in which the classes take turns, so any first part of it is balanced too."""
+    shuffled = random.Random(0).sample(photos, len(photos))
+    seen = Counter[str]()
+
+    def turn(photo: Labelled) -> int:
+        seen[photo.label] += 1
+        return seen[photo.label]
+
+    return sorted(shuffled, key=turn)[:most]
+
+
 def draw_sample(
     photos: Sequence[Labelled], most: int, tiling: Tiling, reporter: Reporter
 ) -> Sample:
-    """The classes take turns, so that any first part of the sample is balanced too."""
-    by_class = defaultdict(list)
-    for photo in random.Random(0).sample(photos, len(photos)):
-        by_class[photo.label].append(photo)
-    rounds = itertools.zip_longest(*by_class.values())
-    chosen = list(itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), most))
-
+    chosen = in_turns(photos, most)
     size = tiling.image_size
     sample = Sample(np.empty((len(chosen), size, size, 3), np.uint8), [], [])
     results = read_each(lambda photo: read_for(tiling, photo_bytes(photo.path)), chosen)

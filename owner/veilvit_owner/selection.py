@@ -1,5 +1,6 @@
 """Choosing which photos are sent, and for which split, and naming what is wrong with them."""
 
+import random
 import secrets
 from collections import Counter, defaultdict
 
@@ -46,13 +47,17 @@ def select(dataset: Dataset, classes: list[str], thinned: bool, reporter: Report
 
 
 def divide(
-    train: list[Surveyed], validation: list[Surveyed], copies: Repeats, least: int = 1
+    train: list[Surveyed],
+    validation: list[Surveyed],
+    copies: Repeats,
+    least: int = 1,
+    source: random.Random | None = None,
 ) -> Selection:
     """Both splits in secret order. With no validation, part of each class is held out.
 
     A photo and its copies stay on one side, or they would flatter the validation accuracy.
     """
-    source = secrets.SystemRandom()
+    source = source or secrets.SystemRandom()
     train = source.sample(train, len(train))
     if train and not validation:
         share = min(_VALIDATION_SHARE, _MAX_VALIDATION_PHOTOS / len(train))

@@ -11,6 +11,7 @@ from veilvit_server.files import Files
 from veilvit_server.jobs import active_job, end_job, note
 from veilvit_server.settings import MIB, Settings
 from veilvit_server.tables import Job, Model, Shard, Version
+from veilvit_shared.architectures import weights_bytes
 from veilvit_shared.errors import (
     ConflictError,
     KeyMismatchError,
@@ -29,7 +30,6 @@ from veilvit_shared.messages import (
     Split,
     VersionInfo,
 )
-from veilvit_shared.network import weights_bytes
 
 _WITH_SERVED_VERSION = (
     select(Model, Version)

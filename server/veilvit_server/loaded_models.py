@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 
 from veilvit_server.fast_path import Runner
 from veilvit_server.storage import Storage
+from veilvit_shared.architectures import build_network, weights_bytes
 from veilvit_shared.errors import BusyError
 from veilvit_shared.hardware import Hardware
 from veilvit_shared.messages import NetworkSpec, Serving
-from veilvit_shared.network import TileNetwork, Weights, weights_bytes
+from veilvit_shared.network import Weights
 
 
 class Servable(NamedTuple):
@@ -64,7 +65,7 @@ class LoadedModels:
             while self._loaded and size + sum(s for _, s in self._loaded.values()) > self._budget:
                 self._loaded.popitem(last=False)
         try:
-            network = TileNetwork(model.spec, load_weights(self._storage, model.file))
+            network = build_network(model.spec, load_weights(self._storage, model.file))
             int8 = load_weights(self._storage, model.int8_file) if model.int8_file else {}
         except FileNotFoundError:
             raise BusyError("The model has just been replaced.", "Try again.") from None

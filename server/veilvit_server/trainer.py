@@ -21,10 +21,11 @@ from veilvit_server.jobs import JobQueue, Lease, LeaseLostError
 from veilvit_server.loaded_models import load_weights
 from veilvit_server.settings import Settings
 from veilvit_server.storage import Storage
+from veilvit_shared.architectures import build_network
 from veilvit_shared.errors import NotFoundError, TrainingError
 from veilvit_shared.hardware import choose_hardware
 from veilvit_shared.messages import SPLITS, Progress
-from veilvit_shared.network import TileNetwork, Weights
+from veilvit_shared.network import Weights
 from veilvit_shared.team import Team
 from veilvit_shared.training import StoppedError, Watcher, fine_tune
 
@@ -97,7 +98,7 @@ class Trainer:
                 )
                 for split in SPLITS
             )
-            network = TileNetwork(lease.network, load_weights(storage, lease.base_file))
+            network = build_network(lease.network, load_weights(storage, lease.base_file))
             recipe = lease.request.recipe
             progress = fine_tune(network, train, validation, recipe, hardware, keeper, self._team)
             if not self._team.leads:

@@ -46,14 +46,19 @@ class Cipher(Message):
     @model_validator(mode="after")
     def _key_fits_tiling(self) -> Self:
         blocks = self.tiling.tiles if self.tiling.scheme == "paper" else 0
-        if (len(self.key.blocks), len(self.key.values)) != (blocks, self.tiling.values):
+        if (len(self.key.blocks), len(self.key.values)) != (blocks, self.tiling.patch_values):
             raise ValueError("the key does not fit the tiling")
         return self
+
+    @property
+    def value_order(self) -> NDArray[np.intp]:
+        """The pixel key over a whole tile."""
+        return self.tiling.in_every_patch(self.key.values)
 
     def encrypt(self, images: Pixels) -> Pixels:
         """(images, rows, columns, 3) to what is sent: (images, tiles, values)."""
         tiles, _ = self.unkeyed_tiles(images)
-        return tiles.reshape(*tiles.shape[:2], self.tiling.values).take(self.key.values, axis=2)
+        return tiles.reshape(*tiles.shape[:2], self.tiling.values).take(self.value_order, axis=2)
 
     def unkeyed_tiles(self, images: Pixels) -> tuple[Pixels, Choices]:
         """All of `encrypt` but the pixel key: (images, tiles, 3, tile, tile)."""
@@ -84,7 +89,7 @@ class Cipher(Message):
                 "Keep the original photos.",
             )
         ordered = sent.take(np.argsort(self.key.blocks), axis=1)
-        return self.tiling.paste(ordered.take(np.argsort(self.key.values), axis=2))
+        return self.tiling.paste(ordered.take(np.argsort(self.value_order), axis=2))
 
     def _random_bytes(self, images: Pixels) -> Pixels:
         """(images, tiles, bytes), from hashes: unlike a library's generator, they never change."""

@@ -75,7 +75,7 @@ class Tokens:
         self.labels = torch.tensor(examples.labels, device=hardware.device)
         self._tiles, self._network, self._frozen = examples.tiles, network, frozen_blocks
         self._device, self._batch = hardware.device, hardware.query_batch
-        shape = (network.prefix_tokens + network.spec.tiles, network.pos_embed.shape[2])
+        shape = (network.prefix_tokens + network.spec.tiles, network.head.in_features)
         self._cache = RowFile(cache, shape, np.int16) if cache else None
         self._cached = np.zeros(len(examples.labels), bool)
 

@@ -6,6 +6,7 @@ Each token is scaled by its own range, so an answer never depends on the rest of
 import torch
 from torch import Tensor, nn
 
+from veilvit_shared.architectures import build_network
 from veilvit_shared.network import TileNetwork, Weights
 
 _PARTS = ("whole", "steps", "bias", "gains", "shifts")
@@ -38,7 +39,7 @@ class Int8Linear(nn.Module):
 
 def with_int8(network: TileNetwork, layers: Weights) -> TileNetwork:
     """A twin that runs these layers in int8. It shares the other weights, and can't be trained."""
-    twin = TileNetwork(network.spec, network.state_dict())
+    twin = build_network(network.spec, network.state_dict())
     for name in {key.rpartition(".")[0] for key in layers}:
         twin.set_submodule(name, Int8Linear(**{part: layers[f"{name}.{part}"] for part in _PARTS}))
     return twin.requires_grad_(False)

@@ -1,11 +1,12 @@
 """The JSON messages of the management API under /v1, and the limits that both ends know."""
 
+import math
 import re
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
-from veilvit_shared.backbones import ARCHITECTURES
+from veilvit_shared.backbones import ARCHITECTURES, Geometry
 from veilvit_shared.errors import InputError
 
 CHECKSUM_HEADER = "X-Checksum-SHA256"
@@ -52,27 +53,45 @@ class NetworkSpec(Message):
     architecture: str
     classes: int = Field(ge=2, le=MAX_CLASSES)
     tiles: int = Field(ge=1)
-    positions: Literal["per_tile", "shared"]
+    positions: Literal["per_tile", "shared"]  # whether a tile's number says where it was cut
     pooling: Literal["token", "mean"]
+    patch: int | None = None  # if not the architecture's own
 
     @model_validator(mode="after")
     def _fits_the_architecture(self) -> Self:
         if self.architecture not in ARCHITECTURES:
             raise ValueError("the architecture is not on the allow-list")
-        image_size, patch, _ = ARCHITECTURES[self.architecture]
-        patches = (image_size // patch) ** 2
-        if self.tiles > patches or (self.positions == "per_tile" and self.tiles != patches):
-            raise ValueError(f"the architecture has {patches} positions")
+        sizes = ARCHITECTURES[self.architecture].patch_sizes
+        if self.patch is not None and self.patch not in sizes:
+            raise ValueError(f"the patch size must be {sizes[0]} to {sizes[-1]}")
+        most = self.geometry.grid**2
+        if self.tiles > most or (self.positions == "per_tile" and self.tiles != most):
+            raise ValueError(f"the architecture has {most} positions")
+        on_a_grid = math.isqrt(self.tiles) ** 2 == self.tiles and self.pooling == "mean"
+        if self.geometry.family == "swin" and not on_a_grid:
+            raise ValueError("a Swin takes a square number of tiles, and pools by their mean")
         return self
 
     @property
+    def geometry(self) -> Geometry:
+        return ARCHITECTURES[self.architecture].with_patch(self.patch)
+
+    @property
     def depth(self) -> int:
-        return ARCHITECTURES[self.architecture].depth
+        return self.geometry.depth
 
     @property
     def values(self) -> int:
         """How many values a tile has."""
-        return 3 * ARCHITECTURES[self.architecture].patch ** 2
+        return 3 * self.geometry.tile**2
+
+
+class EpochSchedule(Message):
+    """timm's CosineLRScheduler, stepped once an epoch. Rates are shares of the peak."""
+
+    warm_up_epochs: int = Field(default=0, ge=0, le=MAX_EPOCHS)
+    first: Share = 1
+    last: Share = 1
 
 
 class Recipe(Message):
@@ -82,9 +101,14 @@ class Recipe(Message):
     batch_size: int = Field(default=32, ge=1, le=256)
     learning_rate: float = Field(default=1e-4, gt=0, le=1)
     head_learning_rate: float = Field(default=3e-4, gt=0, le=1)
+    head_start: Literal["fitted", "zero", "random"] = "fitted"
+    momentum: float | None = Field(default=None, gt=0, lt=1)  # for SGD, in place of AdamW
+    schedule: EpochSchedule | None = None  # in place of a warm-up and a cosine over the steps
+    clip_gradients: bool = True
     layer_decay: float = Field(default=1, gt=0, le=1)
     weight_decay: Share = 0.05
     label_smoothing: Share = 0
+    dropout: float = Field(default=0, ge=0, lt=1)  # before the head
     tile_keep: float = Field(default=1, gt=0, le=1)
     frozen_blocks: int = Field(default=0, ge=0, le=100)  # with the embedding under them
     averaging: Share = 0  # the share of all steps that the kept weights are a running mean of
@@ -115,10 +139,13 @@ class Progress(Message):
 
     @property
     def best(self) -> EpochResult | None:
-        """The epoch that is kept: by validation accuracy, then by validation loss."""
+        """The epoch that is kept: by validation accuracy, then by validation loss.
+
+        Epoch 0 has trained only the head, so a lead that may be luck is not enough for it.
+        """
         return max(
             self.history,
-            key=lambda result: (result.validation_accuracy, -result.validation_loss),
+            key=lambda r: (r.validation_accuracy - 0.05 * (r.epoch == 0), -r.validation_loss),
             default=None,
         )
 

@@ -37,7 +37,7 @@ _CLUTTER = {
         "system volume information",
     ),
     *("lost+found", "@eadir", "@recycle", "#recycle", "#snapshot"),
-    *("veilvit-audit", "veilvit-demo", "veilvit-dry-run.png"),
+    *("veilvit-audit", "veilvit-demo", "veilvit-experiments", "veilvit-dry-run.png"),
 }
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

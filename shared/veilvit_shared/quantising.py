@@ -26,12 +26,12 @@ def quantise(network: TileNetwork, examples: Examples, blocks: int | None = None
     layers: Weights = {}
     sample = examples.tiles[np.arange(min(_SAMPLE_IMAGES, len(examples.labels)))]
     tokens = network.embed(scale(torch.tensor(sample)))
-    for number in range(network.spec.depth)[:blocks]:
+    for number, block in enumerate(network.block_names()[:blocks]):
         hooks = []
-        for name, layer in network.blocks[number].named_modules(prefix=f"blocks.{number}"):
+        for name, layer in network.get_submodule(block).named_modules(prefix=block):
 
             def watch(linear: nn.Linear, inputs: tuple[Tensor], name: str = name) -> None:
-                parts = quantise_layer(linear, inputs[0])
+                parts = quantise_layer(linear, inputs[0], bool(network.prefix_tokens))
                 layers.update({f"{name}.{part}": tensor for part, tensor in parts.items()})
 
             if isinstance(layer, nn.Linear):
@@ -45,9 +45,10 @@ def quantise(network: TileNetwork, examples: Examples, blocks: int | None = None
 
 
 @torch.no_grad()
-def quantise_layer(linear: nn.Linear, inputs: Tensor) -> Weights:
+def quantise_layer(linear: nn.Linear, inputs: Tensor, class_token: bool = True) -> Weights:
     """`Int8Linear`'s arguments, for a layer that gets (images, tokens, width) like these."""
-    inputs = torch.cat([inputs.flatten(0, 1), inputs[:, 0].repeat(_CLASS_TOKEN_WEIGHT, 1)])
+    extra = inputs[:, 0].repeat(_CLASS_TOKEN_WEIGHT * class_token, 1)
+    inputs = torch.cat([inputs.flatten(0, 1), extra])
     mean = inputs.mean(dim=0)
     spreads = (inputs.std(dim=0, correction=0), linear.weight.square().mean(dim=0).sqrt())
     # With a floor, since an input that is quiet here may be loud in the next image.

@@ -26,6 +26,7 @@ from veilvit_shared.network import TileNetwork, Weights
 from veilvit_shared.optimiser import Optimiser
 from veilvit_shared.quantising import quantise
 from veilvit_shared.team import Team
+from veilvit_shared.vit import Vit
 
 _HEAD_START_IMAGES = (320, 2048)  # at least and at most
 _HEAD_START_A_CLASS = 16
@@ -69,7 +70,9 @@ def fine_tune(
 ) -> Progress:
     """Train `network`, and leave it with the weights of its best epoch."""
     network.to(hardware.device)
-    watcher, frozen = watcher or Watcher(), recipe.frozen_blocks
+    # Only a ViT can drop tiles after its frozen blocks. Any other network runs them each time.
+    frozen = recipe.frozen_blocks if isinstance(network, Vit) else 0
+    watcher = watcher or Watcher()
     stem = network
     if frozen and hardware.int8 and len(train.labels) >= _IMAGES_WORTH_QUANTISING:
         stem = with_int8(network, quantise(network, train, frozen))
@@ -92,8 +95,8 @@ class _Learner(nn.Module):
         super().__init__()
         self.network, self.tokens, self._frozen = network, tokens, frozen
 
-    def forward(self, images: Indices, places: Indices | None) -> Tensor:
-        return self.network.head(self.features(self.tokens(images, places))).float()
+    def forward(self, images: Indices, places: Indices | None, gains: Tensor) -> Tensor:
+        return self.network.head(gains * self.features(self.tokens(images, places))).float()
 
     def features(self, tokens: Tensor) -> Tensor:
         return self.network.pool(self.network.run(tokens, start=self._frozen))
@@ -124,8 +127,12 @@ class _Run:
     def finish(self) -> Progress:
         if checkpoint := self._watcher.checkpoint():
             self._restore(checkpoint)
-        else:
-            self._start_head()
+        elif self._recipe.head_start == "fitted":
+            self._fit_head()
+        elif self._recipe.head_start == "random":
+            head, seeded = self._learner.network.head.weight, torch.Generator()
+            drawn = torch.randn(head.shape, generator=seeded.manual_seed(self._recipe.seed))
+            head.data.copy_(0.02 * drawn)  # as timm starts one
         model = DistributedDataParallel(self._learner) if self._team.size > 1 else self._learner
         started, first_step = time.monotonic(), self._step
         for epoch in range(self._step // self._batches + 1, self._recipe.epochs + 1):
@@ -144,7 +151,7 @@ class _Run:
         return self._progress(0)
 
     @torch.no_grad()
-    def _start_head(self) -> None:
+    def _fit_head(self) -> None:
         """A head fitted in closed form saves an epoch."""
         network = self._learner.network
         count = np.clip(_HEAD_START_A_CLASS * network.spec.classes, *_HEAD_START_IMAGES)
@@ -165,7 +172,8 @@ class _Run:
             self._end_epoch(0)
 
     def _learn(self, model: nn.Module, images: Indices, epoch: int) -> None:
-        places = self._places(images, np.random.default_rng([self._recipe.seed, 2, self._step]))
+        random = np.random.default_rng([self._recipe.seed, 2, self._step])
+        places, gains = self._places(images, random), self._dropout(images, random)
         mine = np.arange(len(images))[self._team.rank :: self._team.size]
         # A member with no image must still take part, so it takes one that counts for nothing.
         weight = self._team.size / len(images) if len(mine) else 0
@@ -175,7 +183,8 @@ class _Run:
             unsynced = isinstance(model, DistributedDataParallel) and part is not parts[-1]
             with model.no_sync() if unsynced else nullcontext():  # type: ignore[operator]
                 with self._hardware.autocast():
-                    logits = model(images[part], None if places is None else places[part])
+                    some = None if places is None else places[part]
+                    logits = model(images[part], some, gains[part])
                 loss = weight * functional.cross_entropy(
                     logits,
                     self._labels[images[part]],
@@ -193,10 +202,17 @@ class _Run:
 
     def _places(self, images: Indices, random: np.random.Generator) -> Indices | None:
         """A random share of each image's tiles. That is faster, and needs no key."""
-        tiles, share = self._learner.network.spec.tiles, self._recipe.tile_keep
+        network, share = self._learner.network, self._recipe.tile_keep
         if share == 1:
             return None
-        return random.random((len(images), tiles)).argsort(axis=1)[:, : math.ceil(share * tiles)]
+        order = random.random((len(images), network.spec.tiles)).argsort(axis=1)
+        return order[:, : network.tiles_kept(share)]
+
+    def _dropout(self, images: Indices, random: np.random.Generator) -> Tensor:
+        """A gain for each image's features."""
+        share, width = self._recipe.dropout, self._learner.network.head.in_features
+        kept = random.random((len(images), width)) >= share
+        return torch.tensor(kept, device=self._hardware.device) / (1 - share)
 
     @torch.no_grad()
     def _end_epoch(self, epoch: int) -> None:

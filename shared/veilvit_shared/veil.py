@@ -45,6 +45,8 @@ def _detail(tiles: Pixels) -> NDArray[np.float64]:
 
     In a smooth photo a tile's slopes run on across the gap, so its colour must say less.
     """
+    if tiles.shape[-1] < 4:  # too small to tell
+        return np.zeros(len(tiles))
     grey = tiles.sum(axis=2, dtype=np.int16)
     pairs = grey[..., :-1:2, :] + grey[..., 1::2, :]
     binned = pairs[..., :-1:2] + pairs[..., 1::2]  # evens out sensor noise

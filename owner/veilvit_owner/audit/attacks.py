@@ -61,7 +61,7 @@ class Attacks:
         self.sent = np.concatenate([cipher.encrypt(photo[None]) for photo in photos[:500]])
         # Attacks 4 to 6 are granted the pixel key. Only `_scored` reads the true places.
         self._tiles, choices = cipher.unkeyed_tiles(self.targets)
-        self._true_places = choices.places
+        self._true_places, self._true_values = choices.places, tuple(cipher.value_order)
         # With no gaps and many images in one order, there is little to learn.
         self._neighbour_steps = budget.neighbour_steps // (6 if self._one_order else 1)
 
@@ -69,15 +69,20 @@ class Attacks:
         encrypted = encrypt_model(public, model_key)
         blocks, values = recover_model_key(encrypted, public, len(model_key.blocks))
         found, key = np.concatenate([blocks, values]), self._cipher.key
+        count = len(blocks)
         figures = {
-            "model_key_recovered": key_recovered(found, model_key.blocks + model_key.values),
-            "image_key_recovered": key_recovered(found, key.blocks + key.values),
+            "model_key_recovered": key_recovered(
+                found, model_key.blocks[:count] + model_key.values
+            ),
+            "image_key_recovered": key_recovered(found, key.blocks[:count] + key.values),
         }
+        if not count:  # the model says nothing of their order
+            return Outcome(figures)
         return self._under_key(figures, np.argsort(blocks), values)
 
     def ciphertext_only(self) -> Outcome:
         values = self._rough_values
-        share = key_recovered(values, self._cipher.key.values, any_turn=True, any_colours=True)
+        share = key_recovered(values, self._true_values, any_turn=True, any_colours=True)
         layout = np.empty(0, np.intp)
         if self._one_order:
             unshuffled = self.sent.take(np.argsort(values), axis=2)
@@ -88,7 +93,7 @@ class Attacks:
         blocks, values = recover_image_key(
             self.targets[0], self.sent[0], self._tiling, self._rough_values
         )
-        share = key_recovered(values, self._cipher.key.values, any_turn=self._tiling.turned)
+        share = key_recovered(values, self._true_values, any_turn=self._tiling.turned)
         return self._under_key({"pixel_key_recovered": share}, np.argsort(blocks), values)
 
     def reassembly(self) -> Outcome:

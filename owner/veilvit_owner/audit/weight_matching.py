@@ -9,15 +9,12 @@ from veilvit_shared.network import Weights
 
 
 def recover_model_key(encrypted: Weights, public: Weights, blocks: int) -> tuple[Indices, Indices]:
-    """k_M, as its order of `blocks` blocks and its order of values."""
-    first = public["pos_embed"].shape[1] - blocks
-    return (
-        _nearest(*(weights["pos_embed"][0, first:] for weights in (encrypted, public))),
-        _nearest(*(weights[EMBEDDING].flatten(1).T for weights in (encrypted, public))),
-    )
+    """k_M, as its order of `blocks` blocks, where the model has rows for them, and of values."""
+    values = _nearest(*(weights[EMBEDDING].flatten(1).T for weights in (encrypted, public)))
+    if not blocks or "pos_embed" not in public:
+        return values[:0], values
+    return _nearest(*(weights["pos_embed"][0, -blocks:] for weights in (encrypted, public))), values
 
 
 def _nearest(rows: Tensor, known: Tensor) -> Indices:
-    if not len(rows):
-        return torch.empty(0, dtype=torch.long).numpy()
     return torch.cdist(rows.double(), known.double()).argmin(dim=1).numpy()

@@ -38,7 +38,7 @@ def audit(
 def demo(
     photos: flags.MaybePhotos = None,
     out: Annotated[Path, typer.Option(help="Folder for the picture.")] = Path("veilvit-demo"),
-    backbone: Annotated[str | None, typer.Option(help="A timm ViT checkpoint.")] = None,
+    backbone: Annotated[str | None, typer.Option(help="A timm ViT or Swin checkpoint.")] = None,
     epochs: flags.Epochs = None,
     as_json: AsJson = False,
 ) -> None:

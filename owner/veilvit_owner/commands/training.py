@@ -26,6 +26,7 @@ def train(
     photos: flags.MaybePhotos = None,
     name: Annotated[str | None, typer.Option(help="The model's name. The server sees it.")] = None,
     epochs: flags.Epochs = None,
+    recipe: flags.Recipe = None,
     detach: flags.Detach = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what would be sent. It needs no server.")
@@ -43,7 +44,9 @@ def train(
     if name is None:
         raise InputError("The model needs a name.", "Add --name, such as --name flowers.")
     with _resumable(connect, name) as owner:
-        model = owner.train(photos, name=name, options=options, epochs=epochs, detach=detach)
+        model = owner.train(
+            photos, name=name, options=options, epochs=epochs, recipe=recipe, detach=detach
+        )
     _show_trained(model, as_json)
 
 
@@ -53,6 +56,7 @@ def upload(
     photos: flags.Photos,
     name: flags.Name,
     epochs: flags.Epochs = None,
+    recipe: flags.Recipe = None,
     as_json: AsJson = False,
 ) -> None:
     """The first half of train: make keys, encrypt and upload.
@@ -60,7 +64,7 @@ def upload(
     Example: veilvit-owner upload photos.zip --name flowers
     """
     with _resumable(connect, name) as owner:
-        model = owner.upload(photos, name=name, options=options, epochs=epochs)
+        model = owner.upload(photos, name=name, options=options, epochs=epochs, recipe=recipe)
     show_model(model, as_json, f"Next: veilvit-owner train --name {name}")
 
 

@@ -1,0 +1,45 @@
+"""Fig. 4 of Horio, Nishikawa and Kiya: one image under each encryption, and under mosaic."""
+
+from pathlib import Path
+
+import numpy as np
+
+from veilvit_owner.experiments.findings import Findings
+from veilvit_owner.experiments.material import Photos, conventional, seeded_keys
+from veilvit_owner.options import Options
+from veilvit_shared.errors import InputError, PhotoError
+from veilvit_shared.photos import read_for, read_photo_and_side
+from veilvit_shared.pictures import png, sheet
+
+_FIXED = (128, 512)
+
+
+def figure4(image: Path) -> Findings:
+    try:
+        alone = Photos([], [], [], ["a", "b"], read_photo_and_side(image, 1)[1])
+    except PhotoError as error:
+        raise InputError(f"{image}: {error.message}", error.hint) from None
+    restricted = Options(scheme="paper", fixed_blocks=_FIXED[0], fixed_pixels=_FIXED[1])
+    proposed, whole = seeded_keys(restricted, alone), restricted.tiling()
+    panels = {
+        "Plain": conventional(proposed, 0, 0),
+        "Conventional, 0, 0 fixed": conventional(proposed, whole.tiles, whole.values),
+        "Conventional, 128, 512 fixed": conventional(
+            proposed, whole.tiles - _FIXED[0], whole.values - _FIXED[1]
+        ),
+        "Proposed, 128, 512 fixed": proposed,
+        "mosaic": seeded_keys(Options(), alone),
+    }
+    pictures, rows = {}, []
+    for title, keys in panels.items():
+        tiling = keys.cipher.tiling
+        pixels = read_for(tiling, image)[None]
+        pictures[title] = list(tiling.paste(keys.cipher.encrypt(pixels)))
+        places = keys.cipher.unkeyed_tiles(pixels)[1].places[0]
+        orders = {"blocks_in_place": places, "values_in_place": keys.cipher.value_order}
+        rows.append(
+            {"panel": title}
+            | {name: int(np.sum(order == np.arange(len(order)))) for name, order in orders.items()}
+        )
+    notes = ["How scrambled a panel looks says little: `veilvit-owner audit` shows what it hides."]
+    return Findings("figure4", rows, notes, png(sheet(pictures)))

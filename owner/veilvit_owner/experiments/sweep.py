@@ -1,0 +1,150 @@
+"""Accuracy, time and privacy for each patch size, after Akaya's thesis on Swin."""
+
+import math
+import statistics
+import timeit
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from veilvit_owner.audit.attacks import QUICK
+from veilvit_owner.audit.run import FRAGMENTS, audit
+from veilvit_owner.experiments.findings import (
+    Accuracy,
+    Findings,
+    as_png,
+    machine,
+    new_plot,
+    plot_accuracies,
+)
+from veilvit_owner.experiments.lab import Lab, Trained
+from veilvit_owner.experiments.material import Photos, seeded_keys
+from veilvit_owner.options import Options
+from veilvit_owner.recipes import choose_recipe, thesis_recipe
+from veilvit_shared.int8 import with_int8
+from veilvit_shared.quantising import quantise
+from veilvit_shared.tiling import Tiling
+
+# Validation accuracy and hours, for Swin-B from scratch on ten Food-101 classes.
+_THESIS = {
+    2: (0.48, 24.0),
+    3: (0.48, 13.7),
+    4: (0.52, 7.6),
+    5: (0.50, 6.5),
+    6: (0.53, 5.8),
+    7: (0.49, 4.9),
+    8: (0.50, 3.0),
+}
+_USUAL_TILES = 144
+_AUDIT_NOISE = 0.02
+
+
+def sweep(
+    lab: Lab,
+    source: Path,
+    photos: Photos,
+    options: Options,
+    sizes: Sequence[int],
+    *,
+    epochs: int | None = None,
+    from_scratch: bool = False,
+    with_audit: bool = True,
+) -> Findings:
+    """`photos` were drawn from `source`, which the audit samples for itself."""
+    each_size = {size: replace(options, patch_size=size) for size in sorted(set(sizes))}
+    tilings = {_as_cut(each.tiling(photos.side)) for each in (options, *each_size.values())}
+    rows = []
+    for size, sized in each_size.items():
+        keys = seeded_keys(sized, photos)
+        recipe = (
+            thesis_recipe(epochs)
+            if from_scratch
+            else choose_recipe("default", keys, len(photos.train), epochs)
+        )
+        model = lab.train(f"patch size {size}", keys, recipe, photos, from_scratch=from_scratch)
+        tiling, audited = keys.cipher.tiling, with_audit and len(tilings) > 1
+        row: dict[str, Any] = {
+            "patch_size": size,
+            "sent": f"{tiling.grid} × {tiling.grid} tiles of {tiling.tile} px",
+            "accuracy": Accuracy.of(lab.right_answers(model, photos.test), len(photos.test)),
+            "training_seconds": round(model.seconds, 1),
+            "query_ms": _query_ms(lab, model, photos),
+            "neighbours_restored": _restored(lab, source, photos, sized) if audited else None,
+        }
+        if options.geometry.family == "swin":
+            row["thesis_accuracy"], row["thesis_hours"] = _THESIS.get(size, (None, None))
+        rows.append(row)
+    best = recommend(rows, len(photos.test))
+    start = "from scratch, with the thesis's recipe" if from_scratch else "from pretrained weights"
+    notes = [
+        f"{options.backbone} in {options.scheme}, {start}: {photos}, {recipe.epochs} epochs, on "
+        f"{machine(lab.hardware)}. Brackets hold 95% intervals.",
+        "Of the sizes that hide enough, the quickest within a standard error of the most accurate "
+        f"is {best}. Use it with: veilvit-owner train PHOTOS --backbone {options.backbone} "
+        f"--scheme {options.scheme} --patch-size {best}",
+    ]
+    if not with_audit and len(tilings) > 1:
+        notes.append("These sizes change what is sent, and none was audited.")
+    name = f"sweep-{options.backbone}-{options.scheme}{'-scratch' * from_scratch}"
+    return Findings(name, rows, notes, _plot(rows, best), {"recommended_patch_size": best})
+
+
+def recommend(rows: list[dict[str, Any]], tested: int) -> int:
+    """Privacy comes first, then accuracy, then speed."""
+    restored = [row["neighbours_restored"] or 0 for row in rows]
+    limit = max(FRAGMENTS, min(restored) + _AUDIT_NOISE)
+    private = [row for row, share in zip(rows, restored, strict=True) if share <= limit]
+    top = max(row["accuracy"].value for row in private)
+    enough = top - math.sqrt(top * (1 - top) / tested)
+    accurate = [row for row in private if row["accuracy"].value >= enough]
+    return min(accurate, key=lambda row: row["query_ms"])["patch_size"]
+
+
+def _as_cut(tiling: Tiling) -> Tiling:
+    """A server recovers any pixel key, so only the rest of a tiling bears on privacy."""
+    return tiling.model_copy(update={"patch": None})
+
+
+def _restored(lab: Lab, source: Path, photos: Photos, options: Options) -> float:
+    tiling = _as_cut(options.tiling(photos.side))
+
+    def attack() -> float:
+        lab.reporter.note(f"Auditing tiles of {tiling.tile} px")
+        # A larger puzzle needs more moves, so fewer of them are solved.
+        size = max(tiling.tiles / _USUAL_TILES, 1)
+        solver = QUICK.solver._replace(moves=round(size * QUICK.solver.moves))
+        budget = QUICK._replace(targets=math.ceil(QUICK.targets / size**2), solver=solver, bursts=1)
+        return audit(source, options, budget=budget, reporter=lab.reporter).neighbours_restored
+
+    return round(lab.once(["audit", tiling, photos.train], attack), 3)
+
+
+def _query_ms(lab: Lab, model: Trained, photos: Photos) -> float:
+    """The median for a lone image, in int8 where a server on this machine would try it."""
+
+    def time() -> float:
+        with lab.examples(model.keys, photos.train[:2]) as examples:
+            layers = quantise(model.network, examples) if lab.hardware.int8 else {}
+            tiles, network = examples.tiles[np.arange(1)], with_int8(model.network, layers)
+        times = timeit.repeat(lambda: network.logits(tiles, lab.hardware), number=1, repeat=11)
+        return round(1000 * statistics.median(times), 1)
+
+    return lab.once(["query time", model.name], time)
+
+
+def _plot(rows: list[dict[str, Any]], best: int) -> bytes:
+    columns = ["training_seconds", "query_ms"]
+    columns += ["neighbours_restored"] * (rows[0]["neighbours_restored"] is not None)
+    figure, (first, *others) = new_plot(1 + len(columns))
+    sizes = [row["patch_size"] for row in rows]
+    plot_accuracies(first, sizes, [row["accuracy"] for row in rows])
+    for axes, column in zip(others, columns, strict=True):
+        axes.plot(sizes, [row[column] for row in rows], marker="o")
+        axes.set_ylim(bottom=0)
+    for axes, column in zip((first, *others), ("accuracy", *columns), strict=True):
+        axes.axvline(best, color="grey", linestyle=":")
+        axes.set(xlabel="Patch size", xticks=sizes, title=column.replace("_", " ").capitalize())
+    return as_png(figure)

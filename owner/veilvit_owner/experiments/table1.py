@@ -1,0 +1,124 @@
+"""Table 1 of Horio, Nishikawa and Kiya: accuracy against the number of fixed positions."""
+
+from dataclasses import replace
+from typing import Any
+
+from veilvit_owner.experiments.findings import (
+    Accuracy,
+    Findings,
+    as_png,
+    machine,
+    new_plot,
+    plot_accuracies,
+)
+from veilvit_owner.experiments.lab import Lab, Trained
+from veilvit_owner.experiments.material import Photos, conventional, seeded_keys
+from veilvit_owner.options import Options
+from veilvit_owner.recipes import mismatch_recipe, paper_recipe
+from veilvit_owner.records import RecipeName
+from veilvit_shared.errors import InputError
+from veilvit_shared.messages import Recipe
+
+_OURS = ("conventional_(moved)", "proposed_(fixed)")
+_PUBLISHED_PLAIN = 0.9904
+# By the shares of blocks and of values: the paper's conventional and proposed accuracies.
+_PUBLISHED = {
+    (0, 0): (0.9901, 0.9909),
+    (0, 1): (0.9871, 0.9876),
+    (0.25, 0.25): (0.9864, 0.9875),
+    (0.5, 0.5): (0.9808, 0.9822),
+    (1, 0): (0.9793, 0.9814),
+    (1, 1): (0.8305, 0.8456),
+}
+
+
+def restricted(backbone: str, blocks: float = 0, values: float = 0) -> Options:
+    """`paper` with these shares of the positions fixed."""
+    options = Options(scheme="paper", backbone=backbone)
+    if options.geometry.family != "vit":
+        raise InputError("This experiment needs position rows.", "Choose a ViT as --backbone.")
+    tiling = options.tiling()
+    fixed = int(blocks * tiling.tiles), int(values * tiling.values)
+    return replace(options, fixed_blocks=fixed[0], fixed_pixels=fixed[1])
+
+
+def common_recipe(name: RecipeName, photos: Photos, epochs: int | None) -> Recipe:
+    """One for all rows, so that only the keys differ."""
+    return paper_recipe(epochs) if name == "paper" else mismatch_recipe(len(photos.train), epochs)
+
+
+def plain_model(lab: Lab, photos: Photos, backbone: str, recipe: Recipe) -> Trained:
+    keys = conventional(seeded_keys(restricted(backbone), photos), 0, 0)
+    return lab.train("plain", keys, recipe, photos)
+
+
+def table1(
+    lab: Lab, photos: Photos, backbone: str, recipe_name: RecipeName, epochs: int | None
+) -> Findings:
+    recipe = common_recipe(recipe_name, photos, epochs)
+
+    def accuracy(model: Trained) -> Accuracy:
+        return Accuracy.of(lab.right_answers(model, photos.test), len(photos.test))
+
+    plain_one = plain_model(lab, photos, backbone, recipe)
+    plain, rows = accuracy(plain_one), []
+    for shares, published in _PUBLISHED.items():
+        options = restricted(backbone, *shares)
+        counts = (options.fixed_blocks, options.fixed_pixels)
+        usual = lab.train(f"{counts} moved", conventional(plain_one.keys, *counts), recipe, photos)
+        new = lab.train(f"{counts} fixed", seeded_keys(options, photos), recipe, photos)
+        rows.append(
+            {
+                "blocks": counts[0],
+                "values": counts[1],
+                "conventional_(moved)": accuracy(usual),
+                "published_conventional": published[0],
+                "proposed_(fixed)": accuracy(new),
+                "published_proposed": published[1],
+            }
+        )
+    notes = [
+        f"Plain: {plain}; published: {_PUBLISHED_PLAIN}. Brackets hold 95% intervals.",
+        f"Here: {backbone}, {photos}, {recipe.epochs} epochs of the {recipe_name} recipe, on "
+        f"{machine(lab.hardware)}. Published: vit_base_patch16_224, CIFAR-10 as 40,000, 10,000 and "
+        "10,000 photos, 50 epochs of the paper recipe.",
+        "The conventional column counts the positions that move, and the proposed one those that "
+        "are fixed, so both give the model the same mismatch.",
+        *check_claims(plain, *([row[c] for row in rows] for c in _OURS)),
+    ]
+    return Findings("table1", rows, notes, _plot(plain, rows), {"plain": plain})
+
+
+def check_claims(plain: Accuracy, usual: list[Accuracy], proposed: list[Accuracy]) -> list[str]:
+    """Two figures differ only if their intervals don't meet."""
+    first, *middle, last = proposed
+
+    def level(one: Accuracy, other: Accuracy) -> bool:
+        return not (one.is_below(other) or other.is_below(one))
+
+    claims = {
+        "nothing fixed is level with plain": level(first, plain),
+        "everything fixed is below every other row": all(map(last.is_below, [first, *middle])),
+        "the other rows lie between those": not any(
+            each.is_below(last) or first.is_below(each) for each in middle
+        ),
+        "the other rows are within 1.1 points of plain": all(
+            each.high >= plain.low - 0.011 for each in middle
+        ),
+        "the two columns move together": all(map(level, usual, proposed)),
+    }
+    return [f"{'Agrees' if holds else 'Not found here'}: {c}." for c, holds in claims.items()]
+
+
+def _plot(plain: Accuracy, rows: list[dict[str, Any]]) -> bytes:
+    figure, [axes] = new_plot()
+    names = [f"{row['blocks']}, {row['values']}" for row in rows]
+    for column, colour in zip(_OURS, ("C0", "C1"), strict=True):
+        method = column.partition("_")[0]
+        ours, published = ([row[c] for row in rows] for c in (column, f"published_{method}"))
+        plot_accuracies(axes, names, ours, color=colour, label=column.replace("_", " "))
+        axes.plot(names, published, ":", color=colour, label=f"{method}, published")
+    axes.axhline(plain.value, color="grey", label="plain")
+    axes.set(xlabel="Blocks, values", ylabel="Test accuracy")
+    axes.legend()
+    return as_png(figure)

@@ -1,0 +1,57 @@
+"""A Swin Transformer on tiles. It has no position rows, so it reads them laid out on a grid."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import timm
+import torch
+from timm.models.swin_transformer import WindowAttention, get_relative_position_index
+from torch import Tensor
+
+from veilvit_shared.messages import NetworkSpec
+from veilvit_shared.network import TileNetwork, on_a_grid
+
+
+class Swin(TileNetwork):
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__(spec)
+        with torch.device("meta"):
+            swin: Any = timm.create_model(
+                spec.architecture,
+                num_classes=spec.classes,
+                weight_init="skip",
+                **spec.geometry.timm_arguments,
+            )
+        self.patch_embed = swin.patch_embed
+        self.layers = swin.layers
+        self.norm = swin.norm
+        self.head = swin.head.fc
+        self._places = [
+            (stage, number)
+            for stage, layer in enumerate(self.layers)
+            for number in range(len(layer.blocks))
+        ]
+
+    def take(self, weights: Mapping[str, Tensor]) -> None:
+        super().take(weights)
+        for module in self.modules():
+            if isinstance(module, WindowAttention):  # no file holds these
+                index = get_relative_position_index(*module.window_size)
+                module.relative_position_index = index.to(self.head.weight.device)
+
+    def embed(self, tiles: Tensor, places: Tensor | None = None) -> Tensor:
+        """Its tokens are (images, rows, columns, width). Fewer tiles make a smaller grid."""
+        return self.patch_embed(on_a_grid(tiles))
+
+    def run(self, tokens: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
+        for stage, number in self._places[start:stop]:
+            if number == 0:
+                tokens = self.layers[stage].downsample(tokens)
+            tokens = self.layers[stage].blocks[number](tokens)
+        return tokens
+
+    def pool(self, tokens: Tensor) -> Tensor:
+        return self.norm(tokens).mean(dim=(1, 2))
+
+    def block_names(self) -> list[str]:
+        return [f"layers.{stage}.blocks.{number}" for stage, number in self._places]

@@ -1,0 +1,84 @@
+"""A Vision Transformer on tiles, one token for each."""
+
+import math
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from veilvit_shared.merging import merge
+from veilvit_shared.messages import NetworkSpec
+from veilvit_shared.network import TileNetwork
+
+
+class Vit(TileNetwork):
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__(spec)
+        with torch.device("meta"):
+            vit: Any = timm.create_model(
+                spec.architecture,
+                num_classes=spec.classes,
+                weight_init="skip",
+                **spec.geometry.timm_arguments,
+            )
+            self.prefix_rows: int = 0 if vit.no_embed_class else vit.num_prefix_tokens
+            rows = self.prefix_rows + (spec.tiles if spec.positions == "per_tile" else 1)
+            self.pos_embed = nn.Parameter(torch.empty(1, rows, vit.embed_dim))
+        self.prefix_tokens = vit.num_prefix_tokens
+        self.cls_token = vit.cls_token
+        self.reg_token = vit.reg_token
+        self.patch_embed = vit.patch_embed
+        self.blocks = vit.blocks
+        self.norm = vit.norm
+        self.head = vit.head
+
+    def embed(self, tiles: Tensor, places: Tensor | None = None) -> Tensor:
+        """Its tokens are (images, the prefix and then the tiles, width)."""
+        projection = self.patch_embed.proj
+        positions = self.pos_embed[0, self.prefix_rows :]
+        if places is not None and self.spec.positions == "per_tile":
+            positions = functional.embedding(places, positions)
+        tokens = functional.linear(tiles, projection.weight.flatten(1), projection.bias) + positions
+        prefix = torch.cat([t for t in (self.cls_token, self.reg_token) if t is not None], dim=1)
+        if self.prefix_rows:
+            prefix = prefix + self.pos_embed[:, : self.prefix_rows]
+        return torch.cat([prefix.expand(len(tiles), -1, -1), tokens], dim=1)
+
+    def run(self, tokens: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
+        sizes = None  # how many tiles each token stands for, once any are merged
+        for number in range(self.spec.depth)[start:stop]:
+            block: Any = self.blocks[number]
+            only_class = number == self.spec.depth - 1 and self.spec.pooling == "token"
+            tokens, keys = _attend(block, tokens, sizes, only_class)
+            if number in self.thinning and not only_class:
+                count = tokens.shape[1] - self.prefix_tokens - self.thinning[number]
+                tokens, sizes = merge(tokens, sizes, keys.mean(dim=1), self.prefix_tokens, count)
+            tokens = tokens + block.ls2(block.mlp(block.norm2(tokens)))
+        return tokens
+
+    def pool(self, tokens: Tensor) -> Tensor:
+        if self.spec.pooling == "token":
+            return self.norm(tokens[:, 0])
+        return self.norm(tokens[:, self.prefix_tokens :]).mean(dim=1)
+
+    def block_names(self) -> list[str]:
+        return [f"blocks.{number}" for number in range(self.spec.depth)]
+
+    def tiles_kept(self, share: float) -> int:
+        return math.ceil(share * self.spec.tiles)
+
+
+def _attend(
+    block: Any, tokens: Tensor, sizes: Tensor | None, only_class: bool
+) -> tuple[Tensor, Tensor]:
+    """The first half of timm's block, and its keys (images, heads, tokens, width)."""
+    attention = block.attn
+    projected = attention.qkv(block.norm1(tokens)).unflatten(2, (3, attention.num_heads, -1))
+    queries, keys, values = projected.permute(2, 0, 3, 1, 4)
+    if only_class:
+        tokens, queries = tokens[:, :1], queries[:, :, :1]
+    weights = None if sizes is None else sizes.log().mT[:, None].to(queries.dtype)
+    mixed = functional.scaled_dot_product_attention(queries, keys, values, weights)
+    return tokens + block.ls1(attention.proj(mixed.transpose(1, 2).flatten(2))), keys

@@ -1,0 +1,121 @@
+"""Swin, and patch sizes other than the backbone's own."""
+
+import json
+
+import numpy as np
+import pytest
+import timm
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+from safetensors import safe_open
+from safetensors.torch import load_file
+from skimage import data
+
+from parties import TINY, write_photos
+from veilvit_client import Client
+from veilvit_owner import Options
+from veilvit_owner.checkpoints import find_checkpoint, network_spec, plain_weights, public_weights
+from veilvit_owner.keys import make_keys
+from veilvit_owner.model_cipher import encrypt_model
+from veilvit_shared.architectures import build_network
+from veilvit_shared.errors import InputError
+from veilvit_shared.examples import Examples
+from veilvit_shared.hardware import choose_hardware
+from veilvit_shared.int8 import with_int8
+from veilvit_shared.messages import NetworkSpec
+from veilvit_shared.photos import find_photos, read_for
+from veilvit_shared.quantising import quantise
+
+SWIN = "swin_tiny_patch4_window7_224"
+FP32 = choose_hardware("fp32")
+
+
+def timm_logits(model, backbone, pictures):
+    mean, deviation = torch.tensor(list(dict(find_checkpoint(backbone).normalisation).values()))
+    with torch.no_grad():
+        return model.eval()(((torch.tensor(pictures) / 255 - mean) / deviation).permute(0, 3, 1, 2))
+
+
+def test_the_pixel_key_folds_exactly_into_plain_timms_swin():
+    tiling = Options(scheme="paper", backbone=SWIN).tiling()
+    model_key, cipher = make_keys(tiling)
+    assert (tiling.tile, len(cipher.key.values)) == (16, 48)
+    spec, swin = network_spec(SWIN, tiling, 5), timm.create_model(SWIN, num_classes=5)
+    swin.load_state_dict(public_weights(find_checkpoint(SWIN)), strict=False)
+    head = {f"head.{name}": tensor for name, tensor in swin.head.fc.state_dict().items()}
+    weights = encrypt_model(plain_weights(find_checkpoint(SWIN), spec) | head, model_key)
+    network = build_network(spec, weights)
+    images = np.stack([read_for(tiling, load()) for load in (data.chelsea, data.coffee)])
+    sent, (unkeyed, choices) = cipher.encrypt(images), cipher.unkeyed_tiles(images)
+    found = torch.tensor(network.logits(sent, FP32))
+    expected = timm_logits(swin, SWIN, tiling.paste(unkeyed))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert (choices.places != np.arange(196)).all()
+    if choose_hardware().int8:
+        fast = with_int8(network, quantise(network, Examples(sent, np.arange(2)), blocks=6))
+        error = (torch.tensor(fast.logits(sent, FP32)) - found).abs().max()
+        assert 0 < error < 0.2 * (found[0] - found[1]).abs().max()
+
+
+@given(st.sampled_from([SWIN, TINY]), st.sampled_from(["paper", "mosaic"]), st.integers(2, 16))
+def test_the_key_stays_inside_each_patch_at_any_size(backbone, scheme, size):
+    tiling = Options(scheme=scheme, backbone=backbone, patch_size=size).tiling()
+    cipher, side = make_keys(tiling)[1], tiling.image_size
+    image = np.random.default_rng(size).integers(0, 256, (1, side, side, 3), np.uint8)
+    before, after = (
+        torch.nn.functional.pixel_unshuffle(torch.tensor(tiling.paste(t)).permute(0, 3, 1, 2), size)
+        for t in (cipher.unkeyed_tiles(image)[0], cipher.encrypt(image))
+    )
+    assert torch.equal(after, before[:, cipher.key.values])
+    assert network_spec(backbone, tiling, 2).values == tiling.values
+
+
+@pytest.mark.parametrize(("backbone", "scheme", "size"), [(SWIN, "paper", 9), (TINY, "mosaic", 30)])
+def test_from_photos_to_plain_timm_with_a_size_that_does_not_divide(
+    owner, tmp_path, backbone, scheme, size
+):
+    photos, name = write_photos(tmp_path / "photos", 3), f"{scheme}-{size}"
+    options = Options(scheme=scheme, backbone=backbone, patch_size=size)
+    owner.train(photos, name=name, options=options, epochs=1)
+    photo, served = next(find_photos(photos)), []
+    for _ in range(2):
+        with Client(owner.invite(name)) as client:
+            served.append(client.logits(client.encrypt(photo)[None]))
+        if len(served) == 1:
+            owner.rotate(name)
+    np.testing.assert_allclose(*served, atol=1e-3)
+    owner.download(name, out := tmp_path / "model.safetensors", decrypt=True)
+    with safe_open(out, "pt") as file:
+        model = timm.create_model(**json.loads(file.metadata()["timm"]))
+    model.load_state_dict(load_file(out))
+    keys = owner.home.keys(name)
+    tiling = keys.cipher.tiling
+    unkeyed = keys.cipher.unkeyed_tiles(read_for(tiling, photo)[None])[0]
+    local = timm_logits(model, backbone, tiling.paste(unkeyed))
+    np.testing.assert_allclose(local, served[1][:, np.argsort(keys.classes)], atol=1e-3)
+    with pytest.raises(InputError, match=f"patch_size {size}"):
+        owner.train(name=name, options=Options(scheme=scheme, backbone=backbone))
+    owner.delete(name)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"backbone": SWIN, "scheme": "paper", "fixed_blocks": 49}, "no position rows"),
+        ({"backbone": SWIN, "fixed_pixels": 49}, "Choose 0 to 48"),
+        ({"backbone": SWIN, "patch_size": 17}, "Choose 2 to 16"),
+        ({"patch_size": 1}, "Choose 2 to 32"),
+    ],
+)
+def test_impossible_options_are_refused(options, cause):
+    with pytest.raises(InputError, match=cause):
+        Options(**options)
+
+
+@pytest.mark.parametrize("change", [{"tiles": 10}, {"pooling": "token"}, {"patch": 0}])
+def test_the_server_builds_no_swin_that_can_not_run(change):
+    good = network_spec(SWIN, Options(backbone=SWIN).tiling(), 2).model_dump()
+    with pytest.raises(ValidationError):
+        NetworkSpec(**good | change)
