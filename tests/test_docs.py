@@ -64,7 +64,10 @@ def test_the_readmes_commands(tmp_path):
 
 @pytest.mark.parametrize("app", [owner_app, client_app, server_app])
 def test_every_command_has_an_example_with_real_flags(app):
-    for name, command in typer.main.get_command(app).commands.items():
+    commands = dict(typer.main.get_command(app).commands)
+    for name in [name for name, command in commands.items() if hasattr(command, "commands")]:
+        commands |= {f"{name} {inner}": each for inner, each in commands.pop(name).commands.items()}
+    for name, command in commands.items():
         examples = re.findall(rf"Example: .*veilvit\S+ {name}\b(.*)", command.help)
         assert examples, name
         flags = {flag for parameter in command.params for flag in parameter.opts}

@@ -2,14 +2,17 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from timm.scheduler import CosineLRScheduler
 
 from parties import NETWORK, TINY
 from veilvit_owner.checkpoints import find_checkpoint, plain_weights
+from veilvit_owner.recipes import paper_recipe
 from veilvit_shared import hardware
 from veilvit_shared.architectures import build_network
 from veilvit_shared.errors import TrainingError
 from veilvit_shared.examples import Examples, class_by_class
-from veilvit_shared.messages import NetworkSpec, Recipe
+from veilvit_shared.messages import EpochResult, NetworkSpec, Progress, Recipe
+from veilvit_shared.network import scale
 from veilvit_shared.training import StoppedError, Watcher, fine_tune
 
 SPEC = NetworkSpec(**NETWORK)
@@ -134,3 +137,36 @@ def test_a_processor_gets_bf16_only_where_it_is_clearly_faster(monkeypatch, bf16
 def test_a_rare_class_is_among_the_first_images_that_the_head_is_fitted_on():
     labels = np.array([0] * 500 + [2] * 3 + [1])
     assert labels[class_by_class(labels)[:8]].tolist() == [0, 1, 2, 0, 2, 0, 2, 0]
+
+
+def test_the_papers_recipe_takes_the_steps_of_a_plain_sgd_loop_even_if_resumed(network):
+    examples, recipe = noise(4), paper_recipe(10)
+    with pytest.raises(StoppedError):
+        fine_tune(fresh_network(), examples, examples, recipe, FP32, part := Recorder(stop_after=4))
+    fine_tune(fresh_network(), examples, examples, recipe, FP32, resumed := Recorder(part.saved))
+
+    start = 0.02 * torch.randn(2, 192, generator=torch.Generator().manual_seed(0))
+    network.head.weight.data.copy_(start)
+    before = {name: tensor.clone() for name, tensor in network.state_dict().items()}
+    sgd = torch.optim.SGD(network.parameters(), lr=1e-4, momentum=0.9, weight_decay=5e-4)
+    schedule = CosineLRScheduler(sgd, t_initial=10, lr_min=1e-4, warmup_t=2, warmup_lr_init=5e-5)
+    for epoch in range(10):
+        schedule.step(epoch)
+        logits = network(scale(torch.tensor(examples.tiles)))
+        torch.nn.functional.cross_entropy(logits, torch.tensor(examples.labels)).backward()
+        sgd.step()
+        sgd.zero_grad()
+    for name, expected in network.state_dict().items():
+        error = (resumed.saved[f"weight/{name}"] - expected).norm()
+        assert error <= 0.01 * (expected - before[name]).norm() + 1e-6, name
+
+
+def test_epoch_0_is_kept_only_for_a_clear_lead():
+    def best(*accuracies):
+        rows = [
+            EpochResult(epoch=n, train_loss=0, validation_loss=n, validation_accuracy=accuracy)
+            for n, accuracy in enumerate(accuracies)
+        ]
+        return Progress(history=rows).best.epoch
+
+    assert (best(1, 1, 1), best(1, 0.96), best(1, 0.75)) == (1, 1, 0)

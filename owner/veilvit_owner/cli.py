@@ -2,7 +2,7 @@
 
 import typer
 
-from veilvit_owner.commands import experiments, keys, local, models, training
+from veilvit_owner.commands import experiments, keys, local, models, training, watermarks
 from veilvit_owner.flags import with_groups
 
 app = typer.Typer(
@@ -38,7 +38,17 @@ for panel, commands in {
         name = command.__name__.removesuffix("_models").replace("_", "-")
         app.command(name, rich_help_panel=panel)(with_groups(command))
 
+watermark = typer.Typer(help="Prove that a model is yours.", no_args_is_help=True)
+app.add_typer(watermark, name="watermark", rich_help_panel="Invitations and keys")
+for step in (watermarks.register, watermarks.verify, watermarks.export):
+    watermark.command()(with_groups(step))
+
 reproduce = typer.Typer(help="Check the papers' claims on this machine.", no_args_is_help=True)
 app.add_typer(reproduce, name="reproduce", rich_help_panel="Without a server")
-for experiment in (experiments.table1, experiments.figure4, experiments.adversarial):
-    reproduce.command()(experiment)
+for each in (
+    experiments.table1,
+    experiments.figure4,
+    experiments.adversarial,
+    experiments.watermark,
+):
+    reproduce.command()(each)

@@ -75,6 +75,19 @@ class Home:
         write_private(self._aside(name) / "keys.json", current.read_bytes())
         current.with_name("next-keys.json").replace(current)
 
+    @property
+    def signing_key(self) -> Path:
+        return self._root / "signing-key.json"
+
+    def watermarks(self, name: str) -> list[Path]:
+        """Oldest first. They outlive the model: a theft may come to light long after."""
+        found = (self._root / "watermarks" / checked_name(name)).glob("*.watermark")
+        return sorted((path for path in found if path.stem.isdecimal()), key=lambda p: int(p.stem))
+
+    def next_watermark(self, name: str) -> Path:
+        number = max((int(path.stem) for path in self.watermarks(name)), default=0) + 1
+        return self._root / "watermarks" / name / f"{number}.watermark"
+
     def retire(self, name: str) -> Path:
         """Free a name. Its keys are kept aside, since a downloaded model may still need them."""
         return self.folder(name).replace(self._aside(name))

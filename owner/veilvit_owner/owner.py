@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from datetime import timedelta
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from veilvit_client import Client
 from veilvit_owner.datasets import classes_of, contents_digest, find_dataset, root_of
@@ -30,6 +30,9 @@ from veilvit_shared.errors import (
 from veilvit_shared.files import refuse_existing
 from veilvit_shared.invitation import Invitation
 from veilvit_shared.messages import ACTIVE_STATES, InvitationInfo, JobRequest, ModelInfo
+
+if TYPE_CHECKING:
+    from veilvit_owner.watermark.registration import Registration
 
 _POLL_SECONDS = 0.3
 
@@ -223,6 +226,13 @@ class Owner:
         download(self._remote, name, keys, Path(out), decrypt)
         if decrypt and keys.network.pooling == "mean":
             self._reporter.warn("These weights read scrambled tiles, not whole photos.")
+
+    def register_watermark(self, name: str, photos: str | Path) -> "Registration":
+        """Make a record that recognises the served version, and a commitment to publish."""
+        keys = self._current_keys(name)
+        from veilvit_owner.watermark.registration import register
+
+        return register(self._remote, self.home, name, keys, Path(photos), self._reporter)
 
     def status(self, name: str) -> ModelInfo:
         return self._remote.describe(name)

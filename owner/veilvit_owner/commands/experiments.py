@@ -15,7 +15,7 @@ from veilvit_owner.options import Options
 from veilvit_owner.recipes import check_training
 from veilvit_shared.backbones import DEFAULT_BACKBONE
 from veilvit_shared.errors import InputError
-from veilvit_shared.tiling import Scheme
+from veilvit_shared.tiling import SCHEMES, Scheme
 
 if TYPE_CHECKING:
     from veilvit_owner.experiments.findings import Findings
@@ -87,6 +87,42 @@ def adversarial(
         from veilvit_owner.experiments.adversarial import adversarial
 
         findings = adversarial(lab, drawn, backbone, recipe or "default", epochs, steps)
+    _show(findings, out, as_json)
+
+
+def watermark(
+    photos: flags.Photos,
+    other_photos: Annotated[
+        Path | None, typer.Option(help="Other classes.", show_default="the demo's sample photos")
+    ] = None,
+    vit: Annotated[str, typer.Option(help="The ViT, which is tried in both schemes.")] = _TINY,
+    only_vit: Annotated[bool, typer.Option("--only-vit", help="Skip Swin and ResNet.")] = False,
+    innocents: Annotated[
+        int, typer.Option(min=1, max=100, help="Fine-tunes on PHOTOS, and on the others.")
+    ] = 5,
+    epochs: flags.Epochs = None,
+    train_photos: Annotated[int, typer.Option(min=8, help="The most, for all models.")] = 1400,
+    test_photos: TestPhotos = 200,
+    out: Out = _OUT,
+    as_json: AsJson = False,
+) -> None:
+    """The watermark on stolen and innocent models, and what removing it costs.
+
+    Example: veilvit-owner reproduce watermark flowers/ --other-photos cifar10/
+    """
+    models: list[Options | None] = [Options(backbone=vit, scheme=scheme) for scheme in SCHEMES]
+    models += [] if only_vit else [Options(backbone="swin_tiny_patch4_window7_224"), None]
+    with _lab(photos, epochs, train_photos, test_photos, out) as (lab, drawn):
+        from veilvit_owner.experiments.material import draw_photos
+        from veilvit_owner.experiments.watermarks import watermarks
+        from veilvit_owner.samples import write_samples
+
+        if other_photos is None and not (out / "samples").exists():
+            write_samples(out / "samples")
+        other = draw_photos(
+            other_photos or out / "samples", train_photos, test_photos, lab.reporter
+        )
+        findings = watermarks(lab, drawn, other, models, innocents, epochs)
     _show(findings, out, as_json)
 
 

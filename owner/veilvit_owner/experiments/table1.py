@@ -61,7 +61,8 @@ def table1(
         return Accuracy.of(lab.right_answers(model, photos.test), len(photos.test))
 
     plain_one = plain_model(lab, photos, backbone, recipe)
-    plain, rows = accuracy(plain_one), []
+    plain = accuracy(plain_one)
+    rows: list[dict[str, Any]] = []
     for shares, published in _PUBLISHED.items():
         options = restricted(backbone, *shares)
         counts = (options.fixed_blocks, options.fixed_pixels)
@@ -84,7 +85,7 @@ def table1(
         "10,000 photos, 50 epochs of the paper recipe.",
         "The conventional column counts the positions that move, and the proposed one those that "
         "are fixed, so both give the model the same mismatch.",
-        *check_claims(plain, *([row[c] for row in rows] for c in _OURS)),
+        *check_claims(plain, [row[_OURS[0]] for row in rows], [row[_OURS[1]] for row in rows]),
     ]
     return Findings("table1", rows, notes, _plot(plain, rows), {"plain": plain})
 

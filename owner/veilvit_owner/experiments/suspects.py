@@ -1,0 +1,154 @@
+"""For one kind of model: an owner's, the ways to steal it, and models that are innocent."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Literal, NamedTuple
+
+import torch
+
+from veilvit_owner.checkpoints import find_checkpoint, public_weights
+from veilvit_owner.experiments import disguises
+from veilvit_owner.experiments.lab import Lab, Trained
+from veilvit_owner.experiments.material import Photos, conventional, seeded_keys
+from veilvit_owner.experiments.resnet import RESNET, Resnet
+from veilvit_owner.export import for_timm
+from veilvit_owner.keys import ModelKey
+from veilvit_owner.model_cipher import decrypt_model, encrypt_model
+from veilvit_owner.options import Options
+from veilvit_owner.recipes import choose_recipe
+from veilvit_owner.records import Keys
+from veilvit_owner.watermark.mark import Mark
+from veilvit_owner.watermark.registration import CONTROL_PHOTOS, control_recipe
+from veilvit_shared.architectures import build_network
+from veilvit_shared.messages import Recipe
+from veilvit_shared.network import TileNetwork, Weights
+
+Group = Literal["stolen", "innocent", "removal"]
+
+
+class Suspect(NamedTuple):
+    group: Group
+    kind: str
+    weights: Callable[[], Weights]
+    runs: bool = True  # on the owner's encrypted photos
+
+
+class Subject:
+    """`shares` are disjoint photos of the owner's classes: the owner's, a thief's and others'."""
+
+    def __init__(
+        self,
+        lab: Lab,
+        options: Options | None,
+        shares: list[Photos],
+        other_data: list[Photos],
+        epochs: int | None,
+    ) -> None:
+        """With no `options`, it is the ResNet."""
+        self._lab, self._options, self._epochs = lab, options, epochs
+        self._shares, self._other_data = shares, other_data
+        self.others = [photos.train for photos in (*shares[1:], *other_data)]
+        self.title = f"{options.backbone}, {options.scheme}" if options else "resnet18, plain"
+        self.build: Callable[..., TileNetwork] = build_network if options else Resnet
+
+    @cached_property
+    def public(self) -> Weights:
+        options = self._options
+        return public_weights(find_checkpoint(options.backbone) if options else RESNET)
+
+    @cached_property
+    def owner(self) -> Trained:
+        return self._train("the owner's", self._shares[0])
+
+    @cached_property
+    def mark(self) -> Mark:
+        photos = self._shares[0]
+        few = photos._replace(train=photos.train[:CONTROL_PHOTOS], validation=photos.validation[:1])
+        change = control_recipe(self.owner.keys).model_dump(
+            include={"epochs", "batch_size", "seed"}
+        )
+        control = self._train("the control", few, **change)
+        return Mark.make(_weights(self.owner), _weights(control), self.public, seed=0)
+
+    def fine_tunes(self) -> Iterator[Suspect]:
+        sets = {
+            "other photos of the same classes": self._shares[2:],
+            "other data": self._other_data,
+        }
+        for what, each in sets.items():
+            for number, photos in enumerate(each, 1):
+                weights = partial(self._trained_weights, f"{what}, {number}", photos)
+                yield Suspect("innocent", f"Fine-tuned on {what}", weights)
+
+    def suspects(self) -> Iterator[Suspect]:
+        own, (photos, new_photos, *_) = _weights(self.owner), self._shares
+        further = partial(self._trained_weights, "further", new_photos, self.owner)
+        stolen: dict[str, Callable[[], Weights]] = {
+            "The owner's model": own.copy,
+            "Fine-tuned further on new photos": further,
+            "Pruned by 30%": partial(disguises.pruned, own, 0.3),
+            "Pruned by 50%": partial(disguises.pruned, own, 0.5),
+            "In int8": partial(disguises.in_int8, own),
+            "In bf16": partial(disguises.in_bf16, own),
+            "Units and heads reordered": partial(disguises.reordered, self.owner.network),
+        }
+        yield from (Suspect("stolen", kind, weights) for kind, weights in stolen.items())
+        yield Suspect("stolen", "With a new head", partial(disguises.with_new_head, own, 7), False)
+        if self._options:
+            keys, other = self.owner.keys, seeded_keys(self._options, photos, 1).cipher.key
+            again = ModelKey(blocks=other.blocks, values=other.values)
+            plain = decrypt_model(own, keys.cipher.key)
+            yield Suspect("stolen", "Decrypted", lambda: for_timm(own, keys)[0], False)
+            yield Suspect(
+                "stolen", "Under another key", partial(encrypt_model, plain, again), False
+            )
+        blocks = {name: self.public[name] for name in self.public if "_embed" not in name}
+        yield Suspect("innocent", "The public base", lambda: own | blocks)
+        yield Suspect("innocent", "Random weights", partial(disguises.randomised, own))
+        yield from self.fine_tunes()
+
+        reset = own | {name: self.public[name] for name in self.mark.probes}
+        network = self.build(self.owner.keys.network, reset)
+        start = self.owner._replace(name=f"{self.owner.name} reset", network=network)
+        removals: dict[str, Callable[[], Weights]] = {
+            "Weights under 0.1 set to zero": partial(disguises.pruned_below, own, 0.1),
+            "Pruned by 90%": partial(disguises.pruned, own, 0.9),
+            "Noise of 3% added": partial(disguises.noisy, own, 0.03),
+            "Noise of 10% added": partial(disguises.noisy, own, 0.1),
+            "Fine-tuned further at five times the rate": partial(further, learning_rate=5e-4),
+            "Marked layers reset to the public ones": reset.copy,
+            "Reset, then trained on the stolen upload": partial(
+                self._trained_weights, "after a reset", photos, start, seed=2
+            ),
+        }
+        yield from (Suspect("removal", kind, weights) for kind, weights in removals.items())
+
+    def _trained_weights(
+        self, title: str, photos: Photos, start: Trained | None = None, **change: object
+    ) -> Weights:
+        return _weights(self._train(title, photos, start, **change))
+
+    def _train(
+        self, title: str, photos: Photos, start: Trained | None = None, **change: object
+    ) -> Trained:
+        """All share the owner's keys, which can only make the innocent look more like the owner."""
+        own_cut = photos._replace(side=self._shares[0].side)
+        keys = seeded_keys(self._options or Options(scheme="paper"), own_cut)
+        recipe = choose_recipe("default", keys, len(photos.train), self._epochs)
+        if not self._options:
+            keys, recipe = conventional(keys, 0, 0), Recipe(epochs=recipe.epochs, batch_size=16)
+            start = start or self._public_resnet(keys)
+        # A fitted head alone could win on so few photos, and would leave nothing to compare.
+        trained = {"head_start": "zero", "head_learning_rate": 2e-3}
+        recipe = recipe.model_copy(update=trained | change)
+        title = f"{self.title}: {title}"
+        return self._lab.train(title, keys, recipe, photos, start=start, build=self.build)
+
+    def _public_resnet(self, keys: Keys) -> Trained:
+        classes = keys.network.classes
+        head = {"head.weight": torch.zeros(classes, 512), "head.bias": torch.zeros(classes)}
+        return Trained(RESNET.name, keys, Resnet(keys.network, self.public | head), 0)
+
+
+def _weights(model: Trained) -> Weights:
+    return {name: tensor.cpu() for name, tensor in model.network.state_dict().items()}

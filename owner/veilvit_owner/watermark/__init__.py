@@ -1,0 +1,1 @@
+"""Proving that a model is yours, without changing a weight of it. See docs/watermark.md."""

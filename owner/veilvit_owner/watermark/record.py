@@ -1,0 +1,104 @@
+"""The watermark record: one safetensors file with all that an arbiter needs."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import torch
+from pydantic import Field, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
+
+from veilvit_owner.watermark.bits import BITS
+from veilvit_owner.watermark.commitment import Commitment, Hex32
+from veilvit_owner.watermark.mark import MOST_LAYERS, PROBES, Mark, Tensors, is_keyless
+from veilvit_shared.errors import InputError, first_problem
+from veilvit_shared.files import write_private
+from veilvit_shared.messages import Message
+
+_MAX_BYTES = 64 * 2**20
+
+
+class Header(Message):
+    format: Literal["veilvit-watermark"] = "veilvit-watermark"
+    version: Literal[1] = 1
+    backbone: str = Field(max_length=200)
+    backbone_hash: Hex32  # of its marked layers
+    model_hash: Hex32
+    layers: list[str] = Field(min_length=1, max_length=MOST_LAYERS)
+    salt: Hex32
+
+
+@dataclass(frozen=True)
+class Record:
+    header: Header
+    mark: Mark
+    commitment: Commitment
+
+    def save(self, path: Path) -> None:
+        parts = {"header": self.header, "commitment": self.commitment}
+        metadata = {name: part.model_dump_json() for name, part in parts.items()}
+        write_private(path, save(self.mark.tensors(), metadata))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Only one that its commitment vouches for."""
+        try:
+            if path.stat().st_size > _MAX_BYTES:
+                raise _not_a_record(path, "it is too large")
+            with safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+            header = Header.model_validate_json(metadata["header"])
+            commitment = Commitment.model_validate_json(metadata["commitment"])
+            mark = Mark.from_tensors(load_file(path), header.layers)
+        except (SafetensorError, KeyError):
+            raise _not_a_record(path, "it is another kind of file") from None
+        except ValidationError as error:
+            raise _not_a_record(path, first_problem(error)) from None
+        if not commitment.vouches_for(record_digest(metadata["header"], mark)):
+            raise InputError(
+                f"{path} is not what its commitment was signed for: it is damaged or was altered.",
+                "Get the record again from the model's owner, or from a backup.",
+            )
+        return cls(header, mark, commitment)
+
+    def fits(self, public: Tensors) -> bool:
+        """Whether it was made for these public weights, and has the shapes that they call for."""
+        layers, size = self.header.layers, len(self.mark.probes) * PROBES**2
+        if not set(layers) <= {name for name, tensor in public.items() if tensor.ndim > 1}:
+            return False
+        shapes: dict[str, tuple[int, ...]] = {"a": (BITS, size), "bits": (BITS,)}
+        for name in layers:
+            units, inputs = public[name].flatten(1).shape
+            shapes |= {f"readings/{name}": (units, PROBES), f"inputs/{name}": (inputs, PROBES)}
+        kinds = {"a": torch.float16, "bits": torch.bool}
+        return self.header.backbone_hash == tensors_hash({n: public[n] for n in layers}) and all(
+            (tensor.shape, tensor.dtype) == (shapes.get(n, (size,)), kinds.get(n, torch.float32))
+            for n, tensor in self.mark.tensors().items()
+        )
+
+
+def record_digest(header_json: str, mark: Mark) -> str:
+    return tensors_hash(mark.tensors(), header_json)
+
+
+def model_hash(model: Tensors) -> str:
+    """The same whether the model is encrypted or decrypted, and after a rotation."""
+    return tensors_hash({name: tensor for name, tensor in model.items() if is_keyless(name)})
+
+
+def tensors_hash(tensors: Tensors, preamble: str = "") -> str:
+    digest = hashlib.sha256(preamble.encode())
+    for name, tensor in sorted(tensors.items()):
+        kind, shape = str(tensor.dtype).removeprefix("torch."), ",".join(map(str, tensor.shape))
+        digest.update(f"\n{name} {kind} {shape}\n".encode())
+        digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _not_a_record(path: Path, cause: str) -> InputError:
+    return InputError(
+        f"{path} is not a watermark record that this version reads ({cause}).",
+        "Give a file made by `veilvit-owner watermark export`, or upgrade veilvit.",
+    )

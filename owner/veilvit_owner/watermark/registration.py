@@ -1,0 +1,93 @@
+"""Making a model's record and its commitment."""
+
+import secrets
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors.torch import load
+
+from veilvit_owner.checkpoints import find_checkpoint, plain_weights, public_weights
+from veilvit_owner.datasets import LAYOUT_HINT, find_dataset
+from veilvit_owner.export import download
+from veilvit_owner.home import Home
+from veilvit_owner.model_cipher import encrypt_model
+from veilvit_owner.recipes import choose_recipe
+from veilvit_owner.records import Keys
+from veilvit_owner.remote import Remote
+from veilvit_owner.reporter import Reporter
+from veilvit_owner.sampling import Sample, draw_sample
+from veilvit_owner.watermark.commitment import Commitment, signing_key
+from veilvit_owner.watermark.mark import Mark
+from veilvit_owner.watermark.record import Header, Record, model_hash, record_digest, tensors_hash
+from veilvit_shared.architectures import build_network
+from veilvit_shared.errors import InputError
+from veilvit_shared.examples import Examples
+from veilvit_shared.files import replace_private
+from veilvit_shared.hardware import choose_hardware
+from veilvit_shared.messages import Recipe
+from veilvit_shared.network import Weights
+from veilvit_shared.training import fine_tune
+
+CONTROL_PHOTOS = 48
+
+
+class Registration(NamedTuple):
+    record: Path
+    commitment_file: Path
+    commitment: Commitment
+
+
+def register(
+    remote: Remote, home: Home, name: str, keys: Keys, photos: Path, reporter: Reporter
+) -> Registration:
+    listed = [p for p in find_dataset(photos).for_training()[0] if p.label in keys.classes]
+    sample = draw_sample(listed, CONTROL_PHOTOS, keys.cipher.tiling, reporter)
+    if len(set(sample.labels)) < 2:
+        raise InputError(f"{photos} has photos of fewer than two of {name}'s classes.", LAYOUT_HINT)
+    with tempfile.TemporaryDirectory() as folder:
+        download(remote, name, keys, path := Path(folder, "weights"), decrypt=False)
+        model = load(path.read_bytes())
+    earlier, hashed = home.watermarks(name), model_hash(model)
+    for path in earlier:
+        if (record := Record.load(path)).header.model_hash == hashed:
+            reporter.note("This model is registered already, and its first record is kept.")
+            return _with_commitment_file(path, record)
+    reporter.note("Training a small independent model, to tell yours from any other.")
+    control = _control(keys, sample)
+    public = public_weights(find_checkpoint(keys.backbone), weight_init="skip")
+    mark = Mark.make(model, control, public, secrets.randbits(63))
+    header = Header(
+        backbone=keys.backbone,
+        backbone_hash=tensors_hash({layer: public[layer] for layer in mark.probes}),
+        model_hash=hashed,
+        layers=list(mark.probes),
+        salt=secrets.token_hex(32),
+    )
+    digest = record_digest(header.model_dump_json(), mark)
+    record = Record(header, mark, Commitment.sign(digest, signing_key(home.signing_key)))
+    record.save(path := home.next_watermark(name))
+    return _with_commitment_file(path, record)
+
+
+def control_recipe(keys: Keys) -> Recipe:
+    recipe = choose_recipe("default", keys, CONTROL_PHOTOS, epochs=1)
+    return recipe.model_copy(update={"head_start": "zero", "head_learning_rate": 2e-3, "seed": 1})
+
+
+def _control(keys: Keys, sample: Sample) -> Weights:
+    """A brief fine-tune on the same photos goes where any fine-tune on them would."""
+    plain = plain_weights(find_checkpoint(keys.backbone), keys.network)
+    network = build_network(keys.network, encrypt_model(plain, keys.model_key))
+    labels = np.array([keys.classes.index(label) for label in sample.labels])
+    tiles = keys.cipher.encrypt(sample.pixels)
+    one = Examples(tiles[:1], labels[:1])  # with a single epoch, validation has nothing to choose
+    fine_tune(network, Examples(tiles, labels), one, control_recipe(keys), choose_hardware())
+    return network.cpu().state_dict()
+
+
+def _with_commitment_file(path: Path, record: Record) -> Registration:
+    public_file = path.with_suffix(".commitment.json")
+    replace_private(public_file, record.commitment.model_dump_json(indent=1).encode())
+    return Registration(path, public_file, record.commitment)

@@ -1,0 +1,95 @@
+"""Finding a public layer's descendant among a model's tensors, and undoing what disguises it.
+
+Only the public layer guides this, so it can't make a stranger's model look like the owner's.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_ALIKE = 0.7  # the cosine of a unit and its ancestor; fine-tuning leaves it near 1
+_CANDIDATES = 2
+_EXTREMES = 12
+
+
+def is_matrix(tensor: Tensor) -> bool:
+    """int8 will do without its scales, since each unit is rescaled anyway."""
+    return tensor.ndim >= 2 and (tensor.is_floating_point() or tensor.dtype == torch.int8)
+
+
+def cosine(one: Tensor, other: Tensor) -> float:
+    return functional.cosine_similarity(one.flatten().float(), other.flatten(), dim=0).item()
+
+
+def change_in(model: Mapping[str, Tensor], name: str, public: Tensor) -> Tensor | None:
+    """What training added to the `public` matrix, or None if nothing here descends from it."""
+    for candidate in _candidates(model, name, public):
+        for rows in _first_guesses(candidate, public):
+            columns = _nearest(public.T, candidate[rows].T)
+            ordered = candidate[:, columns]
+            if (change := _rescaled_change(ordered[_nearest(public, ordered)], public)) is not None:
+                return change
+    return None
+
+
+def _candidates(model: Mapping[str, Tensor], name: str, public: Tensor) -> Iterator[Tensor]:
+    """The tensor of that name, and then the likeliest under other names or transposed."""
+    shaped = [
+        (key, matrix)
+        for key, tensor in model.items()
+        if is_matrix(tensor)
+        for matrix in (tensor.flatten(1), tensor.flatten(1).T)
+        if matrix.shape == public.shape
+    ]
+    named = next((matrix for key, matrix in shaped if key == name), None)
+    if named is not None:
+        yield named.float()
+    wanted = _profile(public)
+
+    def unlikeness(matrix: Tensor) -> tuple[bool, float]:
+        return cosine(matrix, public) < 0.5, (_profile(matrix.float()) - wanted).norm().item()
+
+    others = sorted((matrix for _, matrix in shaped if matrix is not named), key=unlikeness)
+    yield from (matrix.float() for matrix in others[: _CANDIDATES - (named is not None)])
+
+
+def _profile(matrix: Tensor) -> Tensor:
+    """What no reordering changes."""
+    norms = torch.cat([matrix.norm(dim=dim).sort().values for dim in (0, 1)])
+    return functional.normalize(norms, dim=0)
+
+
+def _first_guesses(found: Tensor, public: Tensor) -> Iterator[Tensor]:
+    """Orders of the rows: if they are in place, if the columns are, and if neither are."""
+    yield torch.arange(len(found))
+    yield _nearest(public, found)
+    wanted, offered = (
+        functional.normalize(each.abs().topk(min(_EXTREMES, each.shape[1])).values)
+        for each in (public, found)
+    )
+    yield torch.cdist(wanted.double(), offered.double()).argmin(dim=1)
+
+
+def _nearest(public: Tensor, found: Tensor) -> Tensor:
+    """For each public row, the found one that points most nearly the same way."""
+    found = functional.normalize(found)
+    if ((functional.normalize(public) * found).sum(dim=1) > 0.99).all():
+        return torch.arange(len(found))
+    return (public @ found.T).abs().argmax(dim=1)
+
+
+def _rescaled_change(found: Tensor, public: Tensor) -> Tensor | None:
+    """Pruned weights, and units that are no longer like their ancestors, count as unchanged."""
+    kept = found != 0
+    for dim in (1, 0, 1):
+        ancestor = public * kept
+        overlap = (found * ancestor).sum(dim, keepdim=True)
+        own, ancestral = (each.square().sum(dim, keepdim=True) for each in (found, ancestor))
+        alike = overlap.square() > _ALIKE**2 * own * ancestral
+        if (ancestral * alike).sum() <= ancestral.sum() / 2:
+            return None
+        kept &= alike
+        found = torch.where(kept, found * ancestral / overlap, 0)
+    return found - public * kept

@@ -1,0 +1,79 @@
+"""Checking a suspect's file against a record. It needs no server, key or photo."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from veilvit_owner.checkpoints import find_checkpoint, public_weights
+from veilvit_owner.watermark.commitment import Commitment
+from veilvit_owner.watermark.mark import Verdict
+from veilvit_owner.watermark.record import Record, model_hash
+from veilvit_shared.errors import InputError
+from veilvit_shared.files import read_record
+from veilvit_shared.network import Weights
+
+MAX_SUSPECT_BYTES = 8 * 2**30
+MAX_TENSORS = 10_000
+
+
+@dataclass(frozen=True)
+class Verification:
+    verdict: Verdict
+    identical: bool  # but for its key and its head
+    record: Path
+    commitment: Commitment
+
+    def summary(self) -> dict[str, Any]:
+        about = {"record": str(self.record), "commitment": self.commitment.model_dump()}
+        return self.verdict._asdict() | {"identical": self.identical} | about
+
+
+def verify(
+    records: list[Path], model_file: str | Path, commitment: str | Path | None = None
+) -> Verification:
+    """The closest of the records. With a published `commitment`, only the one that it is for."""
+    loaded = {path: Record.load(path) for path in records}
+    if commitment is not None:
+        hint = "Give the commitment that was published for this record."
+        published = read_record(Path(commitment), Commitment, "a commitment", hint)
+        loaded = {path: each for path, each in loaded.items() if each.commitment == published}
+        if not loaded:
+            raise InputError(f"{commitment} is a commitment to another record.", hint)
+    suspect = _read_suspect(Path(model_file))
+    hashed, found = model_hash(suspect), []
+    for path, record in loaded.items():
+        public = public_weights(find_checkpoint(record.header.backbone), weight_init="skip")
+        if not record.fits(public):
+            raise InputError(
+                f"{path} was not made for the {record.header.backbone} that this machine has.",
+                "Put that checkpoint's earlier revision in the Hugging Face cache.",
+            )
+        verdict = record.mark.compare(suspect, public)
+        found.append(
+            Verification(verdict, hashed == record.header.model_hash, path, record.commitment)
+        )
+    return max(found, key=lambda each: each.verdict.likeness)
+
+
+def _read_suspect(path: Path) -> Weights:
+    def refusal(cause: str) -> InputError:
+        hint = "Give the model as one safetensors file. Pickles, such as .pt, are never opened."
+        return InputError(f"{path} can't be compared: {cause}.", hint)
+
+    if not path.is_file():
+        raise refusal("it is not a file")
+    if path.stat().st_size > MAX_SUSPECT_BYTES:
+        raise refusal(f"it is larger than {MAX_SUSPECT_BYTES // 2**30} GiB")
+    try:
+        tensors = load_file(path)
+        if len(tensors) > MAX_TENSORS:
+            raise refusal(f"it has more than {MAX_TENSORS:,} tensors")
+        for name, tensor in tensors.items():
+            if tensor.is_complex() or not tensor.float().isfinite().all():
+                raise refusal(f"tensor {name[:100]!r} has values that are not finite real numbers")
+    except (SafetensorError, NotImplementedError):
+        raise refusal("it is not a safetensors file of plain numbers") from None
+    return tensors

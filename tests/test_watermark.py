@@ -1,0 +1,181 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from parties import COLOURS, NETWORK, TINY, Party
+from veilvit_owner.checkpoints import find_checkpoint, plain_weights, public_weights
+from veilvit_owner.experiments import disguises
+from veilvit_owner.watermark.bits import BitKeys
+from veilvit_owner.watermark.mark import Mark
+from veilvit_owner.watermark.record import Record
+from veilvit_owner.watermark.restoring import change_in, cosine
+from veilvit_owner.watermark.verification import verify
+from veilvit_shared.architectures import build_network
+from veilvit_shared.errors import InputError
+from veilvit_shared.examples import Examples
+from veilvit_shared.hardware import choose_hardware
+from veilvit_shared.messages import NetworkSpec, Recipe
+from veilvit_shared.training import fine_tune
+
+SPEC = NetworkSpec(**NETWORK)
+
+
+def tuned(seed, start=None):
+    """On its own dark and light tiles, with the early blocks frozen."""
+    labels = np.arange(16) % 2
+    tiles = np.random.default_rng(seed).integers(0, 150, (16, 4, 768)) + 99 * labels[:, None, None]
+    start = start or plain_weights(find_checkpoint(TINY), SPEC)
+    network = build_network(SPEC, {name: tensor.clone() for name, tensor in start.items()})
+    examples = Examples(tiles.astype(np.uint8), labels)
+    recipe = Recipe(epochs=1, batch_size=2, frozen_blocks=9, head_start="zero", learning_rate=1e-3)
+    fine_tune(network, examples, examples, recipe, choose_hardware("fp32"))
+    return dict(network.cpu().state_dict())
+
+
+@pytest.fixture(scope="module")
+def public():
+    return public_weights(find_checkpoint(TINY))
+
+
+@pytest.fixture(scope="module")
+def own():
+    return tuned(0)
+
+
+@pytest.fixture(scope="module")
+def mark(own, public):
+    return Mark.make(own, tuned(1), public, seed=0)
+
+
+def renamed(weights):
+    return {f"t{n}": t.T if t.ndim == 2 else t for n, t in enumerate(reversed(weights.values()))}
+
+
+def in_bare_int8(weights):
+    return {
+        name: (127 * t / t.abs().amax(1, keepdim=True)).round().char() if t.ndim == 2 else t
+        for name, t in weights.items()
+    }
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        dict,
+        lambda w: tuned(2, w),
+        lambda w: disguises.with_new_head(w, 9),
+        lambda w: disguises.pruned(w, 0.5),
+        disguises.in_bf16,
+        in_bare_int8,
+        renamed,
+        lambda w: disguises.pruned(disguises.reordered(build_network(SPEC, w)), 0.3),
+    ],
+)
+def test_a_stolen_model_matches(mark, own, public, disguise):
+    verdict = mark.compare(disguise(own), public)
+    assert verdict.match
+    assert verdict.bit_error_rate < 0.02
+
+
+def test_reordering_changes_the_weights_and_not_the_answers(own):
+    network, tiles = build_network(SPEC, own), torch.rand(2, 4, 768)
+    moved = disguises.reordered(network)
+    assert not torch.equal(moved["blocks.11.mlp.fc1.weight"], own["blocks.11.mlp.fc1.weight"])
+    torch.testing.assert_close(build_network(SPEC, moved)(tiles), network(tiles), atol=1e-4, rtol=0)
+
+
+def test_innocent_models_do_not_match(mark, own, public):
+    cnn = {f"conv{n}.weight": torch.randn(64, 64, 3, 3) for n in range(5)}
+    pruned_base = disguises.pruned(public, 0.5)
+    for suspect in (public, pruned_base, disguises.randomised(own), cnn, tuned(3), tuned(4)):
+        verdict = mark.compare(suspect, public)
+        assert not verdict.match
+        assert verdict.bit_error_rate > 0.2
+
+
+def test_random_keys_read_half_the_bits(mark):
+    other = BitKeys.draw(len(mark.own), torch.Generator().manual_seed(1))
+    rate = other._replace(bits=mark.keys.bits).bit_error_rate(mark.own)
+    assert rate == pytest.approx(0.5, abs=0.07)
+
+
+@given(st.integers(0, 999), st.booleans(), st.booleans())
+def test_the_change_is_found_under_any_order_and_scale(seed, move_rows, move_columns):
+    random = torch.Generator().manual_seed(seed)
+    public, change, gains = torch.randn(3, 96, 64, generator=random)
+    found = (public + 0.01 * change) * (1 + gains[:, :1].abs() / 4)
+    found = found[torch.randperm(96, generator=random)] if move_rows else found
+    found = found[:, torch.randperm(64, generator=random)] if move_columns else found
+    assert cosine(change_in({"w": found}, "w", public), change) > 0.95
+    assert change_in({"w": change}, "w", public) is None
+
+
+def test_what_can_not_be_compared_gets_no_verdict(mark, own, public):
+    early = {name: t for name, t in own.items() if name.startswith("blocks.1.")}
+    packed = {f"q{n}": torch.zeros(96, 192, dtype=torch.uint8) for n in range(9)}
+    for suspect, cause in ((early, "lacks most"), (packed, "packed"), ({}, "too few")):
+        with pytest.raises(InputError, match=cause):
+            mark.compare(suspect, public)
+
+
+def test_keys_that_match_anything_are_refused(mark, public):
+    rigged = Mark(mark.keys._replace(d=mark.keys.d * 1e6), mark.probes, mark.own, mark.control)
+    with pytest.raises(InputError, match="don't trust"):
+        rigged.compare(public, public)
+
+
+def test_a_model_with_only_a_head_of_its_own_is_not_marked(public):
+    with pytest.raises(InputError, match="only its head"):
+        Mark.make(public, public, public, seed=0)
+
+
+def test_from_registering_to_an_arbiter(owner, server, invitation, photos, tmp_path, own):
+    owner.download("served", before := tmp_path / "before")
+    home = owner.home.folder("served").parents[1]
+    cli = Party("owner", tmp_path, server=server.url, token=server.token, home=home)
+    made = cli.json("watermark", "register", "served", photos)
+    assert str(owner.register_watermark("served", photos).record) == made["record"]
+    owner.download("served", after := tmp_path / "after")
+    torch.testing.assert_close(load_file(before), load_file(after), rtol=0, atol=0)
+
+    cli.json("watermark", "export", "served", "--out", exported := tmp_path / "a.watermark")
+    keys, content = owner.home.keys("served"), exported.read_bytes()
+    assert not any(s.encode() in content for s in (keys.cipher.key.secret, keys.key_id, *COLOURS))
+    assert Record.load(exported).header.model_hash not in json.dumps(made["commitment"])
+    owner.download("served", plain := tmp_path / "plain", decrypt=True)
+    arbiter = Party("owner", tmp_path, home="empty")
+    published = ("--commitment", made["commitment_file"])
+    found = arbiter.json("watermark", "verify", exported, plain, *published)
+    assert (found["match"], found["bit_error_rate"], found["identical"]) == (True, 0, True)
+    assert "No watermark" in arbiter.error("watermark", "verify", "served", plain)
+
+    save_file(own, innocent := tmp_path / "innocent")
+    assert not verify([exported], innocent).verdict.match
+    (other := tmp_path / "other.json").write_text(
+        json.dumps(made["commitment"] | {"digest": "0" * 64})
+    )
+    with pytest.raises(InputError, match="another record"):
+        verify([exported], plain, other)
+    with safe_open(exported, "pt") as file:
+        tensors, metadata = load_file(exported), file.metadata()
+    backdated = json.dumps(made["commitment"] | {"made": "2001-01-01T00:00:00Z"})
+    for more, said in (({"d": tensors["d"] * 2}, {}), ({}, {"commitment": backdated})):
+        save_file(tensors | more, forged := tmp_path / "forged", metadata | said)
+        with pytest.raises(InputError, match="altered"):
+            verify([forged], plain)
+    with pytest.raises(InputError, match="not a watermark record"):
+        verify([plain], plain)
+    save_file(own | {"norm.bias": torch.tensor([torch.nan])}, broken := tmp_path / "broken")
+    for suspect, cause in (
+        (broken, "not finite"),
+        (other, "not a safetensors"),
+        (home, "not a file"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            verify([exported], suspect)
