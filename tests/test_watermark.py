@@ -99,6 +99,17 @@ def test_innocent_models_do_not_match(mark, own, public):
         assert verdict.bit_error_rate > 0.2
 
 
+def test_rounding_does_not_hide_a_faint_mark_or_make_one(own, public):
+    def faint(weights):
+        return public | {n: public[n].lerp(weights[n], 0.1) for n in public if "blocks" in n}
+
+    mark = Mark.make(faint(own), tuned(1), public, seed=0)
+    verdict = mark.compare(disguises.in_int8(faint(own)), public)
+    assert (verdict.match, verdict.likeness < 0.15) == (True, True)
+    for innocent in (public, faint(tuned(3))):
+        assert mark.compare(disguises.in_int8(innocent), public).bit_error_rate > 0.2
+
+
 def test_random_keys_read_half_the_bits(mark):
     other = BitKeys.draw(len(mark.own), torch.Generator().manual_seed(1))
     rate = other._replace(bits=mark.keys.bits).bit_error_rate(mark.own)
@@ -112,7 +123,7 @@ def test_the_change_is_found_under_any_order_and_scale(seed, move_rows, move_col
     found = (public + 0.01 * change) * (1 + gains[:, :1].abs() / 4)
     found = found[torch.randperm(96, generator=random)] if move_rows else found
     found = found[:, torch.randperm(64, generator=random)] if move_columns else found
-    assert cosine(change_in({"w": found}, "w", public), change) > 0.95
+    assert cosine(change_in({"w": found}, "w", public).matrix, change) > 0.95
     assert change_in({"w": change}, "w", public) is None
 
 

@@ -21,10 +21,11 @@ from veilvit_shared.network import Weights
 
 Tensors = Mapping[str, Tensor]
 
-MOST_LAYERS, PROBES = 24, 20
+MOST_LAYERS, PROBES = 24, 32
 _SHARED_DIRECTIONS = 1 / 8  # of a layer's rank
 _MOST_AVOIDED = 0.7  # of the change; what is left must outlast pruning and rounding
 _EVEN_ODDS = 0.15  # the likeness at which a tenth of the bits come out wrong
+_LEAST_DEVIATIONS = 6  # of a chance likeness, which a match must exceed however noisy it is
 _LEAST_MATRICES = 4
 
 
@@ -55,7 +56,7 @@ class Mark:
         for name in reversed(trained_layers(model, public)):
             change = change_in(model, name, public[name].flatten(1))
             if change is not None:
-                probes[name] = _probes_for(change, random)
+                probes[name] = _probes_for(change.matrix, random)
             if len(probes) == MOST_LAYERS:
                 break
         if not probes:
@@ -72,13 +73,17 @@ class Mark:
         return cls(keys.tied_to(own), probes, own, shared)
 
     def compare(self, suspect: Tensors, public: Tensors) -> Verdict:
-        activations, found = _activations(suspect, self.probes, public)
+        activations, roundings = _activations(suspect, self.probes, public)
         # A suspect with no change of its own has no direction, so it is given an unrelated one.
         direction = _centred(activations if activations.any() else self.own.roll(1), self.control)
-        likeness = cosine(direction, self.own)
+        likeness, found = cosine(direction, self.own), len(roundings)
         # Scaled to hold as much of f as f does, a stranger's activations swamp the mark.
-        rate = self.keys.bit_error_rate(direction * self.own.norm() / max(likeness, 1e-3))
-        if rate < MATCH_BELOW and likeness < _EVEN_ODDS / 2:
+        foreign = direction * self.own.norm() / max(likeness, 1e-4) - self.own
+        # Rounding can dwarf a brief training run, and says nothing of whose model it is.
+        least = _LEAST_DEVIATIONS / math.sqrt(len(self.own)) / _EVEN_ODDS
+        weight = max(math.sqrt(1 - sum(roundings) / max(found, 1)), least)
+        rate = self.keys.bit_error_rate(self.own + weight * foreign)
+        if rate < MATCH_BELOW and likeness < weight * _EVEN_ODDS / 2:
             raise InputError(
                 "These keys match a model that is nothing like the registered one.",
                 "`watermark register` did not make them: don't trust the record.",
@@ -123,19 +128,21 @@ def _probes_for(change: Tensor, random: torch.Generator) -> Probes:
 
     def noise_outside(directions: Tensor) -> Tensor:
         noise = torch.randn(len(directions), PROBES, generator=random)
-        return noise - directions @ (directions.T @ noise)
+        return torch.linalg.qr(noise - directions @ (directions.T @ noise)).Q.contiguous()
 
     return Probes(noise_outside(right[:count].T), noise_outside(left[:, :count]))
 
 
-def _activations(model: Tensors, probes: dict[str, Probes], public: Tensors) -> tuple[Tensor, int]:
-    """Each layer counts alike. Also how many of them were found."""
-    activations, found = torch.zeros(len(probes), PROBES**2), 0
+def _activations(
+    model: Tensors, probes: dict[str, Probes], public: Tensors
+) -> tuple[Tensor, list[float]]:
+    """Each layer counts alike. Also, for each that was found, the share that is rounding."""
+    activations, roundings = torch.zeros(len(probes), PROBES**2), []
     for row, (name, probe) in zip(activations, probes.items(), strict=True):
-        if (change := change_in(model, name, public[name].flatten(1))) is not None:
-            row.copy_((probe.readings.T @ change @ probe.inputs).flatten())
-            found += 1
-    return functional.normalize(activations).flatten(), found
+        if change := change_in(model, name, public[name].flatten(1)):
+            row.copy_((probe.readings.T @ change.matrix @ probe.inputs).flatten())
+            roundings.append(change.rounding)
+    return functional.normalize(activations).flatten(), roundings
 
 
 def _centred(activations: Tensor, control: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ Only the public layer guides this, so it can't make a stranger's model look like
 """
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,11 @@ from torch.nn import functional
 _ALIKE = 0.7  # the cosine of a unit and its ancestor; fine-tuning leaves it near 1
 _CANDIDATES = 2
 _EXTREMES = 12
+
+
+class Change(NamedTuple):
+    matrix: Tensor
+    rounding: float  # the share of its energy that rounding to a few levels accounts for
 
 
 def is_matrix(tensor: Tensor) -> bool:
@@ -23,14 +29,16 @@ def cosine(one: Tensor, other: Tensor) -> float:
     return functional.cosine_similarity(one.flatten().float(), other.flatten(), dim=0).item()
 
 
-def change_in(model: Mapping[str, Tensor], name: str, public: Tensor) -> Tensor | None:
+def change_in(model: Mapping[str, Tensor], name: str, public: Tensor) -> Change | None:
     """What training added to the `public` matrix, or None if nothing here descends from it."""
     for candidate in _candidates(model, name, public):
         for rows in _first_guesses(candidate, public):
             columns = _nearest(public.T, candidate[rows].T)
             ordered = candidate[:, columns]
-            if (change := _rescaled_change(ordered[_nearest(public, ordered)], public)) is not None:
-                return change
+            ordered = ordered[_nearest(public, ordered)]
+            if (change := _rescaled_change(ordered, public)) is not None:
+                noise = _rounding_energy(ordered, public) / change.square().sum().clamp(min=1e-30)
+                return Change(change, min(noise.item(), 1))
     return None
 
 
@@ -93,3 +101,10 @@ def _rescaled_change(found: Tensor, public: Tensor) -> Tensor | None:
         kept &= alike
         found = torch.where(kept, found * ancestral / overlap, 0)
     return found - public * kept
+
+
+def _rounding_energy(found: Tensor, public: Tensor) -> Tensor:
+    """The least gap between a row's values is its step. In floats, that is next to nothing."""
+    gaps = functional.normalize(found).sort().values.diff()
+    steps = gaps.where(gaps > 0, 1).amin(dim=1) * public.norm(dim=1)
+    return (steps.square() / 12 * (found != 0).sum(dim=1)).sum()
