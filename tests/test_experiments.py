@@ -93,10 +93,12 @@ def test_table1_has_six_rows_beside_the_papers(lab, drawn, small_images):
 def test_claims_are_checked_against_the_intervals():
     def found(*rights):
         plain, *rows = (Accuracy.of(right, 10_000) for right in rights)
-        return [line.startswith("Agrees") for line in check_claims(plain, rows, rows)]
+        return [line.partition(": ")[2] for line in check_claims(plain, rows, rows)[:3]]
 
-    assert found(9904, 9909, 9876, 9875, 9822, 9814, 8456) == [True] * 5
-    assert found(9904, 9000, 9876, 5000, 9822, 9814, 8456) == [False] * 4 + [True]
+    fits = "fits the intervals."
+    assert found(9904, 9909, 9876, 9875, 9822, 9814, 8456) == [fits, "agrees.", fits]
+    assert found(9904, 9000, 9876, 5000, 9822, 9814, 8456) == ["disagrees."] * 3
+    assert found(*[9000] * 7)[1] == "too close to tell."
 
 
 @pytest.mark.parametrize("scheme", ["paper", "mosaic"])

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -74,6 +75,7 @@ def in_bare_int8(weights):
         disguises.in_bf16,
         in_bare_int8,
         renamed,
+        lambda w: public_weights(find_checkpoint(TINY)) | {f"pupil.{n}": t for n, t in w.items()},
         lambda w: disguises.pruned(disguises.reordered(build_network(SPEC, w)), 0.3),
     ],
 )
@@ -111,7 +113,7 @@ def test_rounding_does_not_hide_a_faint_mark_or_make_one(own, public):
 
 
 def test_random_keys_read_half_the_bits(mark):
-    other = BitKeys.draw(len(mark.own), torch.Generator().manual_seed(1))
+    other = BitKeys.draw(len(mark.own), np.random.default_rng(1))
     rate = other._replace(bits=mark.keys.bits).bit_error_rate(mark.own)
     assert rate == pytest.approx(0.5, abs=0.07)
 
@@ -128,7 +130,7 @@ def test_the_change_is_found_under_any_order_and_scale(seed, move_rows, move_col
 
 
 def test_what_can_not_be_compared_gets_no_verdict(mark, own, public):
-    early = {name: t for name, t in own.items() if name.startswith("blocks.1.")}
+    early = {f"module.{name}": t for name, t in own.items() if name.startswith("blocks.1.")}
     packed = {f"q{n}": torch.zeros(96, 192, dtype=torch.uint8) for n in range(9)}
     for suspect, cause in ((early, "lacks most"), (packed, "packed"), ({}, "too few")):
         with pytest.raises(InputError, match=cause):
@@ -136,9 +138,15 @@ def test_what_can_not_be_compared_gets_no_verdict(mark, own, public):
 
 
 def test_keys_that_match_anything_are_refused(mark, public):
-    rigged = Mark(mark.keys._replace(d=mark.keys.d * 1e6), mark.probes, mark.own, mark.control)
+    rigged = replace(mark, keys=mark.keys._replace(d=mark.keys.d * 1e6))
     with pytest.raises(InputError, match="don't trust"):
         rigged.compare(public, public)
+    repeated = {
+        n: p._replace(inputs=p.inputs[:, :1].expand(-1, 32)) for n, p in mark.probes.items()
+    }
+    assert mark.is_sound
+    assert not replace(mark, probes=repeated).is_sound
+    assert not replace(mark, own=mark.own * torch.nan).is_sound
 
 
 def test_a_model_with_only_a_head_of_its_own_is_not_marked(public):

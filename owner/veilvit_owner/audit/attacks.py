@@ -1,11 +1,12 @@
 """Running the six attacks on a sample, and scoring each."""
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -34,6 +35,12 @@ class Budget(NamedTuple):
     placement_steps: int
     solver: jigsaw.Effort
     bursts: int
+
+    def for_puzzles_of(self, tiles: int) -> Self:
+        """A larger puzzle needs more moves, so fewer of the largest are solved."""
+        moves = round(self.solver.moves * max(tiles / 144, 1))
+        targets = math.ceil(self.targets / max(tiles / 196, 1) ** 2)
+        return self._replace(targets=targets, solver=self.solver._replace(moves=moves))
 
 
 QUICK = Budget(600, 100, 1800, 500, jigsaw.Effort(200, 1_000_000), 4)
@@ -68,13 +75,14 @@ class Attacks:
     def weight_matching(self, public: Weights, model_key: ModelKey) -> Outcome:
         encrypted = encrypt_model(public, model_key)
         blocks, values = recover_model_key(encrypted, public, len(model_key.blocks))
-        found, key = np.concatenate([blocks, values]), self._cipher.key
-        count = len(blocks)
+        key, count = self._cipher.key, len(blocks)
+        known = np.concatenate([blocks, values])
+        found = np.concatenate([np.full(len(key.blocks) - count, -1), known])
         figures = {
             "model_key_recovered": key_recovered(
-                found, model_key.blocks[:count] + model_key.values
+                known, model_key.blocks[:count] + model_key.values
             ),
-            "image_key_recovered": key_recovered(found, key.blocks[:count] + key.values),
+            "image_key_recovered": key_recovered(found, key.blocks + key.values),
         }
         if not count:  # the model says nothing of their order
             return Outcome(figures)

@@ -121,6 +121,8 @@ def audit_photos(
     budget: Budget | None = None,
 ) -> Audit:
     checkpoint, budget = find_checkpoint(options.backbone), budget or QUICK
+    if tiling.scheme == "mosaic":
+        budget = budget.for_puzzles_of(tiling.tiles)
     sample = draw_sample(listed, budget.photos, tiling, reporter)
     if options.leaves_out_near_duplicates:
         sample = _without_near_duplicates(sample)

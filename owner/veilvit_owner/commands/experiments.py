@@ -27,7 +27,7 @@ _TINY = "vit_tiny_patch16_224"
 
 Out = Annotated[Path, typer.Option(help="Folder for the results, and for picking a run up.")]
 Backbone = Annotated[str, typer.Option(help="A timm checkpoint.")]
-TrainPhotos = Annotated[int, typer.Option(min=8, help="The most photos to train and validate on.")]
+TrainPhotos = Annotated[int, typer.Option(min=8, help="The most photos to train on.")]
 TestPhotos = Annotated[int, typer.Option(min=1, help="The most photos to test on.")]
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from veilvit_owner import flags
-from veilvit_owner.display import moment, print_table, say, show_model
+from veilvit_owner.display import TerminalReporter, moment, print_table, say, show_model
 from veilvit_owner.flags import AsJson, Connect
 from veilvit_owner.home import Home
 from veilvit_shared.files import refuse_existing
@@ -89,6 +89,8 @@ def rotate(connect: Connect, name: flags.Model, as_json: AsJson = False) -> None
         "The keys are new: back them up, and invite your clients again. "
         "A server that tries can recover these too."
     )
+    if (model.network.geometry.family, model.network.positions) == ("swin", "per_tile"):
+        text += " A Swin keeps its block order: only a new model gets another."
     show_model(model, as_json, text)
 
 
@@ -107,6 +109,11 @@ def export_keys(
     refuse_existing(out)
     home.keys(name)  # a wrong name must fail before anything is typed
     key_bundles.export_keys(home, name, out, _passphrase(twice=True))
+    if home.watermarks(name):
+        TerminalReporter().warn(
+            f"Watermark records are not in it. Copy {home.watermarks(name)[0].parent} and "
+            f"{home.signing_key} too."
+        )
     say(as_json, {"file": str(out)}, f"Saved {out}. Without the passphrase, nobody can open it.")
 
 

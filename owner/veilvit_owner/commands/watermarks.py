@@ -1,5 +1,6 @@
 """Commands that register a model as yours, and check a suspect."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from veilvit_owner.flags import AsJson, Connect
 from veilvit_owner.home import Home
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import write_private
+from veilvit_shared.messages import NAME_PATTERN
 
 
 def register(
@@ -28,7 +30,8 @@ def register(
         "commitment": made.commitment.model_dump(),
     }
     text = (
-        f"The record is {made.record}: keep it secret, and back it up. "
+        f"The record is {made.record}: keep it secret, and back it up with "
+        f"{owner.home.signing_key}. "
         f"Publish or timestamp {made.commitment_file} now. Anyone who holds the model can "
         "register it, so only an early date speaks for you."
     )
@@ -50,8 +53,10 @@ def verify(
 
     Example: veilvit-owner watermark verify a.watermark b.safetensors --commitment c.json
     """
-    is_record = Path(name).is_file() or name.endswith(".watermark") or Path(name).name != name
-    records = [Path(name)] if is_record else _records(home, name)
+    is_name = re.fullmatch(NAME_PATTERN, name) and (
+        home.watermarks(name) or not Path(name).is_file()
+    )
+    records = _records(home, name) if is_name else [Path(name)]
     from veilvit_owner.watermark.verification import verify
 
     found = verify(records, model_file, commitment)

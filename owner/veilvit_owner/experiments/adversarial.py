@@ -129,6 +129,8 @@ def adversarial(
         f"Accuracy, with 95% intervals, after {steps} steps of PGD at {LEVELS}/255, crafted on: a "
         "plain fine-tuned model; one fine-tuned under a guessed key with the same restriction; and "
         f"the victim with its true key. Noise is {LEVELS} levels up or down at random.",
+        "mosaic draws new turns and tints for every changed image, and the attack sees one draw a "
+        "step. One that averaged over many would do better.",
         f"{backbone}, {photos}, {recipe.epochs} epochs of the {recipe_name} recipe, on "
         f"{machine(lab.hardware)}.",
     ]

@@ -45,8 +45,8 @@ def draw_photos(source: Path, most_train: int, most_test: int, reporter: Reporte
     train = draw(listed, most_train)
     copies = find_repeats(train, reporter, only_copies=True)
     held_out = []
-    for split in ("test", "validation"):
-        own = draw(dataset.splits.get(split, []), most_test)
+    for split, most in {"test": most_test, "validation": most_train // 4}.items():
+        own = draw(dataset.splits.get(split, []), most)
         train, held = divide(train, own, copies, source=random.Random(0)).values()
         if not held:
             raise InputError(

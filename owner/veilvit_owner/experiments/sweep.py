@@ -22,7 +22,7 @@ from veilvit_owner.experiments.findings import (
 )
 from veilvit_owner.experiments.lab import Lab, Trained
 from veilvit_owner.experiments.material import Photos, seeded_keys
-from veilvit_owner.options import Options
+from veilvit_owner.options import PAPER_WARNING, Options
 from veilvit_owner.recipes import choose_recipe, thesis_recipe
 from veilvit_shared.int8 import with_int8
 from veilvit_shared.quantising import quantise
@@ -38,7 +38,6 @@ _THESIS = {
     7: (0.49, 4.9),
     8: (0.50, 3.0),
 }
-_USUAL_TILES = 144
 _AUDIT_NOISE = 0.02
 
 
@@ -69,6 +68,8 @@ def sweep(
         row: dict[str, Any] = {
             "patch_size": size,
             "sent": f"{tiling.grid} × {tiling.grid} tiles of {tiling.tile} px",
+            "image_px": tiling.image_size,
+            "tokens": (tiling.grid * tiling.tile // size) ** 2,
             "accuracy": Accuracy.of(lab.right_answers(model, photos.test), len(photos.test)),
             "training_seconds": round(model.seconds, 1),
             "query_ms": _query_ms(lab, model, photos),
@@ -82,12 +83,21 @@ def sweep(
     notes = [
         f"{options.backbone} in {options.scheme}, {start}: {photos}, {recipe.epochs} epochs, on "
         f"{machine(lab.hardware)}. Brackets hold 95% intervals.",
-        "Of the sizes that hide enough, the quickest within a standard error of the most accurate "
-        f"is {best}. Use it with: veilvit-owner train PHOTOS --backbone {options.backbone} "
-        f"--scheme {options.scheme} --patch-size {best}",
+        "Of the sizes that give away least, the quickest within a standard error of the most "
+        f"accurate is {best}. Use it with: veilvit-owner train PHOTOS --backbone "
+        f"{options.backbone} --scheme {options.scheme} --patch-size {best}",
     ]
+    restored = [row["neighbours_restored"] for row in rows]
+    if options.scheme == "paper":
+        notes.append(PAPER_WARNING)
+    elif None not in restored and min(restored) > FRAGMENTS:
+        notes.append("At every size, a server can rebuild parts of these photos. Run the audit.")
     if not with_audit and len(tilings) > 1:
         notes.append("These sizes change what is sent, and none was audited.")
+    if "thesis_hours" in rows[0]:
+        notes.append("The thesis trained Swin-B from scratch, on plain photos of ten foods.")
+    elif len({row["tokens"] for row in rows}) < len(rows):
+        notes.append("A ViT's tokens are capped, so the smallest patches shrink the image instead.")
     name = f"sweep-{options.backbone}-{options.scheme}{'-scratch' * from_scratch}"
     return Findings(name, rows, notes, _plot(rows, best), {"recommended_patch_size": best})
 
@@ -113,10 +123,7 @@ def _restored(lab: Lab, source: Path, photos: Photos, options: Options) -> float
 
     def attack() -> float:
         lab.reporter.note(f"Auditing tiles of {tiling.tile} px")
-        # A larger puzzle needs more moves, so fewer of them are solved.
-        size = max(tiling.tiles / _USUAL_TILES, 1)
-        solver = QUICK.solver._replace(moves=round(size * QUICK.solver.moves))
-        budget = QUICK._replace(targets=math.ceil(QUICK.targets / size**2), solver=solver, bursts=1)
+        budget = QUICK._replace(bursts=1)  # they don't count towards the figure
         return audit(source, options, budget=budget, reporter=lab.reporter).neighbours_restored
 
     return round(lab.once(["audit", tiling, photos.train], attack), 3)
@@ -124,15 +131,11 @@ def _restored(lab: Lab, source: Path, photos: Photos, options: Options) -> float
 
 def _query_ms(lab: Lab, model: Trained, photos: Photos) -> float:
     """The median for a lone image, in int8 where a server on this machine would try it."""
-
-    def time() -> float:
-        with lab.examples(model.keys, photos.train[:2]) as examples:
-            layers = quantise(model.network, examples) if lab.hardware.int8 else {}
-            tiles, network = examples.tiles[np.arange(1)], with_int8(model.network, layers)
-        times = timeit.repeat(lambda: network.logits(tiles, lab.hardware), number=1, repeat=11)
-        return round(1000 * statistics.median(times), 1)
-
-    return lab.once(["query time", model.name], time)
+    with lab.examples(model.keys, photos.train[:2]) as examples:
+        layers = quantise(model.network, examples) if lab.hardware.int8 else {}
+        tiles, network = examples.tiles[np.arange(1)], with_int8(model.network, layers)
+    times = timeit.repeat(lambda: network.logits(tiles, lab.hardware), number=1, repeat=11)
+    return round(1000 * statistics.median(times), 1)
 
 
 def _plot(rows: list[dict[str, Any]], best: int) -> bytes:

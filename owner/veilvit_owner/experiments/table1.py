@@ -97,18 +97,24 @@ def check_claims(plain: Accuracy, usual: list[Accuracy], proposed: list[Accuracy
     def level(one: Accuracy, other: Accuracy) -> bool:
         return not (one.is_below(other) or other.is_below(one))
 
-    claims = {
-        "nothing fixed is level with plain": level(first, plain),
-        "everything fixed is below every other row": all(map(last.is_below, [first, *middle])),
-        "the other rows lie between those": not any(
-            each.is_below(last) or first.is_below(each) for each in middle
-        ),
-        "the other rows are within 1.1 points of plain": all(
-            each.high >= plain.low - 0.011 for each in middle
-        ),
-        "the two columns move together": all(map(level, usual, proposed)),
-    }
-    return [f"{'Agrees' if holds else 'Not found here'}: {c}." for c, holds in claims.items()]
+    def fits(holds: bool) -> str:
+        return "fits the intervals" if holds else "disagrees"
+
+    others = [first, *middle]
+    worst = "too close to tell"
+    if all(map(last.is_below, others)):
+        worst = "agrees"
+    elif any(each.is_below(last) for each in others):
+        worst = "disagrees"
+    outside = any(each.is_below(last) or first.is_below(each) for each in middle)
+    lost = sorted(100 * (plain.value - each.value) for each in middle)
+    return [
+        f"Nothing fixed is level with plain: {fits(level(first, plain))}.",
+        f"Everything fixed is the worst: {worst}.",
+        f"The other rows lie between: {fits(not outside)}.",
+        f"The two columns move together: {fits(all(map(level, usual, proposed)))}.",
+        f"The other rows lose {lost[0]:.1f} to {lost[-1]:.1f} points; published: 0.3 to 0.9.",
+    ]
 
 
 def _plot(plain: Accuracy, rows: list[dict[str, Any]]) -> bytes:

@@ -16,6 +16,7 @@ from veilvit_owner.experiments.suspects import Subject, Suspect
 from veilvit_owner.options import Options
 from veilvit_owner.survey import Surveyed
 from veilvit_owner.watermark.bits import MATCH_BELOW, BitKeys
+from veilvit_owner.watermark.record import tensors_hash
 from veilvit_shared.errors import InputError
 from veilvit_shared.examples import Examples
 from veilvit_shared.network import TileNetwork, scale
@@ -51,8 +52,9 @@ def watermarks(
     rows = [row for title, each in results.items() for row in _rows(title, each)]
     notes = [_conclusion(title, each) for title, each in results.items()]
     notes.append(
-        f"Each owner has {shares[0]}, on {machine(lab.hardware)}. The published method reads the "
-        f"mean activation of the middle block over {_PUBLISHED_PROBES} of the owner's photos."
+        f"Each owner has {shares[0]}, on {machine(lab.hardware)}. All follow the default recipe, "
+        "but from a zero head, so that their blocks are sure to be trained. The published method "
+        f"reads the mean activation of the middle block over {_PUBLISHED_PROBES} photos."
     )
     return Findings("watermark", rows, notes, _plot(results))
 
@@ -93,14 +95,20 @@ def _judged(
         with lab.examples(owner.keys, photos.train[:_PUBLISHED_PROBES]) as probes:
             tiles = torch.tensor(probes.tiles[np.arange(len(probes.labels))])
         own = _mean_activation(owner.network, tiles)
-        published = BitKeys.draw(len(own), torch.Generator().manual_seed(0)).tied_to(own)
-        about = [owner.name, [s.title for s in subjects], len(suspects), photos.test]
+        published = BitKeys.draw(len(own), np.random.default_rng(0)).tied_to(own)
+        about = [
+            owner.name,
+            tensors_hash(mark.tensors()),
+            [s.title for s in subjects],
+            len(suspects),
+            photos.test,
+        ]
         for number, suspect in enumerate(suspects):
             judge = partial(_judge, lab, subject, suspect, (published, tiles), test)
             yield Result(
                 *lab.once(["suspect", number, suspect.kind, subject.others, *about], judge)
             )
-    random = BitKeys.draw(len(mark.own), torch.Generator().manual_seed(1))
+    random = BitKeys.draw(len(mark.own), np.random.default_rng(1))
     rate = random._replace(bits=mark.keys.bits).bit_error_rate(mark.own)
     yield Result("innocent", "The owner's model, with random keys", rate)
 
@@ -155,12 +163,11 @@ def _rows(title: str, results: list[Result]) -> Iterator[dict[str, Any]]:
 
 
 def _conclusion(title: str, results: list[Result]) -> str:
-    stolen, innocent = (
-        [0.5 if r.rate is None else r.rate for r in results if r.group == g] for g in _GROUPS[:2]
-    )
+    groups = [[result for result in results if result.group == group] for group in _GROUPS[:2]]
+    stolen, innocent = ([r.rate for r in each if r.rate is not None] for each in groups)
     matched = [sum(rate < MATCH_BELOW for rate in rates) for rates in (stolen, innocent)]
     text = (
-        f"{title}: {matched[0]} of {len(stolen)} stolen and {matched[1]} of {len(innocent)} "
+        f"{title}: {matched[0]} of {len(groups[0])} stolen and {matched[1]} of {len(groups[1])} "
         f"innocent suspects match. The margin is {min(innocent) - max(stolen):.3f}, "
         f"from {max(stolen):.3f} to {min(innocent):.3f}. "
     )
@@ -171,7 +178,7 @@ def _conclusion(title: str, results: list[Result]) -> str:
         return text + "No attempt removed the mark."
     best = max(removed, key=lambda result: result.accuracy or 0)
     return text + (
-        f"The cheapest removal ({best.kind.lower()}) takes accuracy from "
+        f"The cheapest way to avoid a match ({best.kind.lower()}) takes accuracy from "
         f"{results[0].accuracy:.3f} to {best.accuracy:.3f}."
     )
 

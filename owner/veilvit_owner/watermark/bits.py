@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,17 +11,21 @@ MATCH_BELOW = 0.1  # of the bits wrong
 _STEPS, _RATE = 200, 4.0
 
 
+def normal(random: np.random.Generator, *shape: int) -> Tensor:
+    """Not from torch's generator, whose seed has only 32 bits."""
+    return torch.from_numpy(random.standard_normal(shape, np.float32))
+
+
 class BitKeys(NamedTuple):
     a: Tensor  # (bits, activations)
     d: Tensor
     bits: Tensor
 
     @classmethod
-    def draw(cls, size: int, random: torch.Generator) -> Self:
+    def draw(cls, size: int, random: np.random.Generator) -> Self:
         """For activations of zero, so that D is still the paper's mu."""
-        bits = torch.rand(BITS, generator=random) < 0.5
-        mu = torch.randn(size, generator=random)
-        a = torch.randn(BITS, size, generator=random) / size**0.5
+        bits, mu = normal(random, BITS) > 0, normal(random, size)
+        a = normal(random, BITS, size) / size**0.5
         # Gradient descent on the cross-entropy moves A only along mu, so the logits can stand in.
         start = logits = a @ mu
         for _ in range(_STEPS):

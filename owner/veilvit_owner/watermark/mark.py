@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from veilvit_owner.watermark.bits import MATCH_BELOW, BitKeys
-from veilvit_owner.watermark.restoring import change_in, cosine, is_matrix
+from veilvit_owner.watermark.bits import MATCH_BELOW, BitKeys, normal
+from veilvit_owner.watermark.kinship import refuse_unless_unrelated
+from veilvit_owner.watermark.restoring import change_in, cosine
 from veilvit_shared.errors import InputError
 from veilvit_shared.network import Weights
 
@@ -26,7 +28,6 @@ _SHARED_DIRECTIONS = 1 / 8  # of a layer's rank
 _MOST_AVOIDED = 0.7  # of the change; what is left must outlast pruning and rounding
 _EVEN_ODDS = 0.15  # the likeness at which a tenth of the bits come out wrong
 _LEAST_DEVIATIONS = 6  # of a chance likeness, which a match must exceed however noisy it is
-_LEAST_MATRICES = 4
 
 
 class Verdict(NamedTuple):
@@ -51,7 +52,7 @@ class Mark:
 
     @classmethod
     def make(cls, model: Tensors, control: Tensors, public: Tensors, seed: int) -> Self:
-        random = torch.Generator().manual_seed(seed)
+        random = np.random.default_rng(seed)
         probes = {}
         for name in reversed(trained_layers(model, public)):
             change = change_in(model, name, public[name].flatten(1))
@@ -83,14 +84,24 @@ class Mark:
         least = _LEAST_DEVIATIONS / math.sqrt(len(self.own)) / _EVEN_ODDS
         weight = max(math.sqrt(1 - sum(roundings) / max(found, 1)), least)
         rate = self.keys.bit_error_rate(self.own + weight * foreign)
-        if rate < MATCH_BELOW and likeness < weight * _EVEN_ODDS / 2:
+        if rate < MATCH_BELOW and not likeness >= weight * _EVEN_ODDS / 2:
             raise InputError(
                 "These keys match a model that is nothing like the registered one.",
                 "`watermark register` did not make them: don't trust the record.",
             )
         if rate >= MATCH_BELOW and found < len(self.probes) / 2:
-            _refuse_unless_unrelated(suspect, public, found)
+            refuse_unless_unrelated(suspect, public, list(self.probes), found)
         return Verdict(rate < MATCH_BELOW, rate, round(likeness, 4), found, len(self.probes))
+
+    @property
+    def is_sound(self) -> bool:
+        """Probes that repeat each other, or values that are not numbers, would match anything."""
+        sets = [each for probes in self.probes.values() for each in probes]
+        return (
+            all(tensor.isfinite().all() for tensor in self.tensors().values())
+            and all(torch.allclose(each.T @ each, torch.eye(PROBES), atol=1e-3) for each in sets)
+            and bool(self.control.norm() < 1.001)
+        )
 
     def tensors(self) -> Weights:
         probes = {
@@ -121,13 +132,13 @@ def trained_layers(model: Tensors, public: Tensors) -> list[str]:
     ]
 
 
-def _probes_for(change: Tensor, random: torch.Generator) -> Probes:
+def _probes_for(change: Tensor, random: np.random.Generator) -> Probes:
     left, strengths, right = torch.linalg.svd(change, full_matrices=False)
     shares = strengths.square().cumsum(dim=0) / strengths.square().sum()
     count = min(round(_SHARED_DIRECTIONS * len(right)), int((shares < _MOST_AVOIDED).sum()) + 1)
 
     def noise_outside(directions: Tensor) -> Tensor:
-        noise = torch.randn(len(directions), PROBES, generator=random)
+        noise = normal(random, len(directions), PROBES)
         return torch.linalg.qr(noise - directions @ (directions.T @ noise)).Q.contiguous()
 
     return Probes(noise_outside(right[:count].T), noise_outside(left[:, :count]))
@@ -147,26 +158,3 @@ def _activations(
 
 def _centred(activations: Tensor, control: Tensor) -> Tensor:
     return functional.normalize(activations - activations.dot(control) * control, dim=0)
-
-
-def _refuse_unless_unrelated(suspect: Tensors, public: Tensors, found: int) -> None:
-    """With few of the marked layers in sight, only a plainly different network is cleared."""
-    large = [tensor for tensor in suspect.values() if tensor.numel() > 4096]
-    packed = any(t.dtype in (torch.uint8, torch.int16, torch.int32) for t in large)
-    related = found or any(
-        name in suspect and suspect[name].shape == t.shape and cosine(suspect[name], t) > 0.5
-        for name, t in public.items()
-        if t.ndim > 1
-    )
-    if packed:
-        cause = "its weights are packed into integers"
-    elif related:
-        cause = "it comes from the same public model, but lacks most of the marked layers"
-    elif sum(map(is_matrix, large)) < _LEAST_MATRICES:
-        cause = "it holds too few weights to be a network"
-    else:
-        return
-    raise InputError(
-        f"The suspect can't be compared: {cause}.",
-        "Give the whole model in one safetensors file, in floats or plain int8.",
-    )

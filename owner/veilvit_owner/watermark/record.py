@@ -52,28 +52,41 @@ class Record:
             header = Header.model_validate_json(metadata["header"])
             commitment = Commitment.model_validate_json(metadata["commitment"])
             mark = Mark.from_tensors(load_file(path), header.layers)
-        except (SafetensorError, KeyError):
+        except (SafetensorError, KeyError, TypeError, RuntimeError):
             raise _not_a_record(path, "it is another kind of file") from None
         except ValidationError as error:
             raise _not_a_record(path, first_problem(error)) from None
         if not commitment.vouches_for(record_digest(metadata["header"], mark)):
             raise InputError(
                 f"{path} is not what its commitment was signed for: it is damaged or was altered.",
-                "Get the record again from the model's owner, or from a backup.",
+                "Get it again from the model's owner or from a backup, or move it away.",
             )
         return cls(header, mark, commitment)
 
-    def fits(self, public: Tensors) -> bool:
-        """Whether it was made for these public weights, and has the shapes that they call for."""
-        layers, size = self.header.layers, len(self.mark.probes) * PROBES**2
-        if not set(layers) <= {name for name, tensor in public.items() if tensor.ndim > 1}:
+    def check(self, public: Tensors) -> None:
+        """That `register` could have made it, for these public weights."""
+        layers = {name: public[name] for name in self.header.layers if name in public}
+        if self.header.backbone_hash != tensors_hash(layers):
+            raise InputError(
+                f"The record was not made for the {self.header.backbone} that this machine has.",
+                "Put that checkpoint's earlier revision in the Hugging Face cache.",
+            )
+        if not (self._has_shapes_for(layers) and self.mark.is_sound):
+            raise InputError(
+                "The record's keys are malformed.",
+                "`watermark register` did not make them: don't trust the record.",
+            )
+
+    def _has_shapes_for(self, layers: Tensors) -> bool:
+        if len(layers) != len(self.header.layers) or any(t.ndim < 2 for t in layers.values()):
             return False
+        size = len(layers) * PROBES**2
         shapes: dict[str, tuple[int, ...]] = {"a": (BITS, size), "bits": (BITS,)}
-        for name in layers:
-            units, inputs = public[name].flatten(1).shape
+        for name, layer in layers.items():
+            units, inputs = layer.flatten(1).shape
             shapes |= {f"readings/{name}": (units, PROBES), f"inputs/{name}": (inputs, PROBES)}
         kinds = {"a": torch.float16, "bits": torch.bool}
-        return self.header.backbone_hash == tensors_hash({n: public[n] for n in layers}) and all(
+        return all(
             (tensor.shape, tensor.dtype) == (shapes.get(n, (size,)), kinds.get(n, torch.float32))
             for n, tensor in self.mark.tensors().items()
         )

@@ -57,7 +57,7 @@ def register(
     reporter.note("Training a small independent model, to tell yours from any other.")
     control = _control(keys, sample)
     public = public_weights(find_checkpoint(keys.backbone), weight_init="skip")
-    mark = Mark.make(model, control, public, secrets.randbits(63))
+    mark = Mark.make(model, control, public, secrets.randbits(256))
     header = Header(
         backbone=keys.backbone,
         backbone_hash=tensors_hash({layer: public[layer] for layer in mark.probes}),

@@ -31,7 +31,11 @@ def cosine(one: Tensor, other: Tensor) -> float:
 
 def change_in(model: Mapping[str, Tensor], name: str, public: Tensor) -> Change | None:
     """What training added to the `public` matrix, or None if nothing here descends from it."""
+    untouched = None
     for candidate in _candidates(model, name, public):
+        if torch.equal(candidate, public):  # a trained copy may lie beside it
+            untouched = Change(torch.zeros_like(public), 0)
+            continue
         for rows in _first_guesses(candidate, public):
             columns = _nearest(public.T, candidate[rows].T)
             ordered = candidate[:, columns]
@@ -39,7 +43,7 @@ def change_in(model: Mapping[str, Tensor], name: str, public: Tensor) -> Change 
             if (change := _rescaled_change(ordered, public)) is not None:
                 noise = _rounding_energy(ordered, public) / change.square().sum().clamp(min=1e-30)
                 return Change(change, min(noise.item(), 1))
-    return None
+    return untouched
 
 
 def _candidates(model: Mapping[str, Tensor], name: str, public: Tensor) -> Iterator[Tensor]:

@@ -46,16 +46,12 @@ def verify(
     hashed, found = model_hash(suspect), []
     for path, record in loaded.items():
         public = public_weights(find_checkpoint(record.header.backbone), weight_init="skip")
-        if not record.fits(public):
-            raise InputError(
-                f"{path} was not made for the {record.header.backbone} that this machine has.",
-                "Put that checkpoint's earlier revision in the Hugging Face cache.",
-            )
+        record.check(public)
         verdict = record.mark.compare(suspect, public)
         found.append(
             Verification(verdict, hashed == record.header.model_hash, path, record.commitment)
         )
-    return max(found, key=lambda each: each.verdict.likeness)
+    return max(found, key=lambda each: (each.verdict.match, each.verdict.likeness))
 
 
 def _read_suspect(path: Path) -> Weights:
@@ -72,8 +68,9 @@ def _read_suspect(path: Path) -> Weights:
         if len(tensors) > MAX_TENSORS:
             raise refusal(f"it has more than {MAX_TENSORS:,} tensors")
         for name, tensor in tensors.items():
-            if tensor.is_complex() or not tensor.float().isfinite().all():
+            parts = tensor.flatten().split(2**24)
+            if tensor.is_complex() or not all(part.float().isfinite().all() for part in parts):
                 raise refusal(f"tensor {name[:100]!r} has values that are not finite real numbers")
-    except (SafetensorError, NotImplementedError):
+    except (SafetensorError, KeyError, TypeError, RuntimeError):
         raise refusal("it is not a safetensors file of plain numbers") from None
     return tensors
