@@ -59,6 +59,13 @@ def test_the_pixel_key_folds_exactly_into_plain_timms_swin():
         assert 0 < error < 0.2 * (found[0] - found[1]).abs().max()
 
 
+def test_a_step_with_few_tiles_fills_the_last_window_as_a_query_does():
+    network = build_network(network_spec(SWIN, Options(backbone=SWIN).tiling(), 2)).to("meta")
+    for tiles in (network.tiles_kept(0.25), 144):
+        tokens = network.run(network.embed(torch.empty(1, tiles, 768, device="meta")))
+        assert tokens.shape == (1, 6, 6, 768)
+
+
 @given(st.sampled_from([SWIN, TINY]), st.sampled_from(["paper", "mosaic"]), st.integers(2, 16))
 def test_the_key_stays_inside_each_patch_at_any_size(backbone, scheme, size):
     tiling = Options(scheme=scheme, backbone=backbone, patch_size=size).tiling()

@@ -7,6 +7,7 @@ Usage: plain_timm.py serve BACKBONE PORT WORKERS BATCH
 import base64
 import json
 import math
+import socket
 import sys
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 import litserve
 import timm
 import torch
+import uvicorn
 from torch import Tensor
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
@@ -61,6 +63,14 @@ def serve(backbone: str, port: str, workers: str, batch: str) -> None:
     api = Classifier(max_batch_size=int(batch), batch_timeout=0.005 * (int(batch) > 1))
     api.backbone, api.threads = backbone, torch.get_num_threads() // int(workers)
     server = litserve.LitServer(api, devices=1, workers_per_device=int(workers), timeout=False)
+    bind = uvicorn.Config.bind_socket
+
+    def bind_without_delay(config: uvicorn.Config) -> socket.socket:
+        """As our server does. Otherwise a reply can wait 40 ms for an acknowledgement."""
+        (listener := bind(config)).setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
+
+    uvicorn.Config.bind_socket = bind_without_delay
     server.run("127.0.0.1", int(port), log_level="error", generate_client_file=False)
 
 

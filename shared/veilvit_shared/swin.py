@@ -1,5 +1,6 @@
 """A Swin Transformer on tiles. It has no position rows, so it reads them laid out on a grid."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from veilvit_shared.messages import NetworkSpec
 from veilvit_shared.network import TileNetwork, on_a_grid
+
+_WINDOW = 7
 
 
 class Swin(TileNetwork):
@@ -46,7 +49,7 @@ class Swin(TileNetwork):
     def run(self, tokens: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
         for stage, number in self._places[start:stop]:
             if number == 0:
-                tokens = self.layers[stage].downsample(tokens)
+                tokens = self._filling_a_window(self.layers[stage].downsample(tokens), stage)
             tokens = self.layers[stage].blocks[number](tokens)
         return tokens
 
@@ -55,3 +58,16 @@ class Swin(TileNetwork):
 
     def block_names(self) -> list[str]:
         return [f"layers.{stage}.blocks.{number}" for stage, number in self._places]
+
+    def _filling_a_window(self, tokens: Tensor, stage: int) -> Tensor:
+        """Repeat the tokens of a training step that has few tiles.
+
+        timm pads a window with blanks. A model that learned among many answers worse among few.
+        """
+        geometry, side = self.spec.geometry, tokens.shape[1]
+        whole = math.isqrt(self.spec.tiles) * geometry.tile // geometry.patch
+        wanted = min(math.ceil(whole / 2**stage), _WINDOW)
+        if side >= min(wanted, _WINDOW - 1):
+            return tokens
+        times = math.ceil(wanted / side)
+        return tokens.repeat(1, times, times, 1)[:, :wanted, :wanted].contiguous()

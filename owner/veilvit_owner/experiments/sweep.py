@@ -123,7 +123,7 @@ def _restored(lab: Lab, source: Path, photos: Photos, options: Options) -> float
 
     def attack() -> float:
         lab.reporter.note(f"Auditing tiles of {tiling.tile} px")
-        budget = QUICK._replace(bursts=1)  # they don't count towards the figure
+        budget = QUICK._replace(targets=40, bursts=1)  # the same attacks, on fewer photos
         return audit(source, options, budget=budget, reporter=lab.reporter).neighbours_restored
 
     return round(lab.once(["audit", tiling, photos.train], attack), 3)
