@@ -25,6 +25,8 @@ from veilvit_shared.network import TileNetwork, Weights
 
 Group = Literal["stolen", "innocent", "removal"]
 
+_RESNET_RATE = 1e-3  # it hardly learns at a transformer's
+
 
 class Suspect(NamedTuple):
     group: Group
@@ -110,12 +112,13 @@ class Subject:
         reset = own | {name: self.public[name] for name in self.mark.probes}
         network = self.build(self.owner.keys.network, reset)
         start = self.owner._replace(name=f"{self.owner.name} reset", network=network)
+        faster = 5e-4 if self._options else 5 * _RESNET_RATE
         removals: dict[str, Callable[[], Weights]] = {
             "Weights under 0.1 set to zero": partial(disguises.pruned_below, own, 0.1),
             "Pruned by 90%": partial(disguises.pruned, own, 0.9),
             "Noise of 3% added": partial(disguises.noisy, own, 0.03),
             "Noise of 10% added": partial(disguises.noisy, own, 0.1),
-            "Fine-tuned further at five times the rate": partial(further, learning_rate=5e-4),
+            "Fine-tuned further at a high rate": partial(further, learning_rate=faster),
             "Marked layers reset to the public ones": reset.copy,
             "Reset, then trained on the stolen upload": partial(
                 self._trained_weights, "after a reset", photos, start, seed=2
@@ -136,7 +139,8 @@ class Subject:
         keys = seeded_keys(self._options or Options(scheme="paper"), own_cut)
         recipe = choose_recipe("default", keys, len(photos.train), self._epochs)
         if not self._options:
-            keys, recipe = conventional(keys, 0, 0), Recipe(epochs=recipe.epochs, batch_size=16)
+            keys = conventional(keys, 0, 0)
+            recipe = Recipe(epochs=recipe.epochs, batch_size=16, learning_rate=_RESNET_RATE)
             start = start or self._public_resnet(keys)
         # A fitted head alone could win on so few photos, and would leave nothing to compare.
         trained = {"head_start": "zero", "head_learning_rate": 2e-3}

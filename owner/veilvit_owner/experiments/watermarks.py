@@ -52,9 +52,9 @@ def watermarks(
     rows = [row for title, each in results.items() for row in _rows(title, each)]
     notes = [_conclusion(title, each) for title, each in results.items()]
     notes.append(
-        f"Each owner has {shares[0]}, on {machine(lab.hardware)}. All follow the default recipe, "
-        "but from a zero head, so that their blocks are sure to be trained. The published method "
-        f"reads the mean activation of the middle block over {_PUBLISHED_PROBES} photos."
+        f"Each owner has {shares[0]}, on {machine(lab.hardware)}. ViT and Swin follow the default "
+        "recipe, but from a zero head, so that their blocks are sure to be trained. The published "
+        f"method reads the mean activation of the middle block over {_PUBLISHED_PROBES} photos."
     )
     return Findings("watermark", rows, notes, _plot(results))
 

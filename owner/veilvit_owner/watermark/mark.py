@@ -24,10 +24,11 @@ from veilvit_shared.network import Weights
 Tensors = Mapping[str, Tensor]
 
 MOST_LAYERS, PROBES = 24, 32
-_SHARED_DIRECTIONS = 1 / 8  # of a layer's rank
-_MOST_AVOIDED = 0.7  # of the change; what is left must outlast pruning and rounding
-_EVEN_ODDS = 0.15  # the likeness at which a tenth of the bits come out wrong
+_SHARED_DIRECTIONS = 1 / 4  # of a layer's rank
+_MOST_AVOIDED = 0.9  # of the change; what is left must outlast pruning and rounding
+_THRESHOLD = 0.25  # the likeness at which a tenth of the bits come out wrong
 _LEAST_DEVIATIONS = 6  # of a chance likeness, which a match must exceed however noisy it is
+_VECTORS = ("own", "sizes", "control")
 
 
 class Verdict(NamedTuple):
@@ -43,11 +44,20 @@ class Probes(NamedTuple):
     readings: Tensor  # (the layer's units, probes): the mixes of its units that are read
 
 
+class _Reading(NamedTuple):
+    """A row for each marked layer, which is zero if the layer was not found."""
+
+    activations: Tensor
+    kept: Tensor
+    noise: Tensor
+
+
 @dataclass(frozen=True)
 class Mark:
     keys: BitKeys
     probes: dict[str, Probes]
     own: Tensor  # the paper's f
+    sizes: Tensor  # of each layer's part of it, before they were made alike
     control: Tensor  # where an independent fine-tune points, as a unit vector
 
     @classmethod
@@ -66,25 +76,24 @@ class Mark:
                 "nothing of your own to mark.",
                 "Add photos or train for more epochs, then register again.",
             )
-        shared = functional.normalize(_activations(control, probes, public)[0], dim=0)
-        own = _centred(_activations(model, probes, public)[0], shared)
+        shared = _direction(_read(control, probes, public).activations)
+        activations = _read(model, probes, public).activations
+        own = _centred(_direction(activations), shared)
         keys = BitKeys.draw(len(own), random)
         tolerated = keys.margin / -NormalDist().inv_cdf(MATCH_BELOW) * math.sqrt(len(own))
-        own *= tolerated / math.tan(math.acos(_EVEN_ODDS))
-        return cls(keys.tied_to(own), probes, own, shared)
+        own *= tolerated / math.tan(math.acos(_THRESHOLD))
+        return cls(keys.tied_to(own), probes, own, activations.norm(dim=1), shared)
 
     def compare(self, suspect: Tensors, public: Tensors) -> Verdict:
-        activations, roundings = _activations(suspect, self.probes, public)
+        reading = _read(suspect, self.probes, public)
+        direction, found = _direction(reading.activations), int(reading.kept.count_nonzero())
         # A suspect with no change of its own has no direction, so it is given an unrelated one.
-        direction = _centred(activations if activations.any() else self.own.roll(1), self.control)
-        likeness, found = cosine(direction, self.own), len(roundings)
+        direction = _centred(direction if direction.any() else self.own.roll(1), self.control)
+        likeness, weight = cosine(direction, self.own), self._share_not_noise(reading)
         # Scaled to hold as much of f as f does, a stranger's activations swamp the mark.
         foreign = direction * self.own.norm() / max(likeness, 1e-4) - self.own
-        # Rounding can dwarf a brief training run, and says nothing of whose model it is.
-        least = _LEAST_DEVIATIONS / math.sqrt(len(self.own)) / _EVEN_ODDS
-        weight = max(math.sqrt(1 - sum(roundings) / max(found, 1)), least)
         rate = self.keys.bit_error_rate(self.own + weight * foreign)
-        if rate < MATCH_BELOW and not likeness >= weight * _EVEN_ODDS / 2:
+        if rate < MATCH_BELOW and not likeness >= weight * _THRESHOLD / 2:
             raise InputError(
                 "These keys match a model that is nothing like the registered one.",
                 "`watermark register` did not make them: don't trust the record.",
@@ -92,6 +101,17 @@ class Mark:
         if rate >= MATCH_BELOW and found < len(self.probes) / 2:
             refuse_unless_unrelated(suspect, public, list(self.probes), found)
         return Verdict(rate < MATCH_BELOW, rate, round(likeness, 4), found, len(self.probes))
+
+    def _share_not_noise(self, reading: _Reading) -> float:
+        """Rounding and pruning can dwarf a brief training run, and don't say whose it was.
+
+        What is left never counts as less than the owner's change, which would flatter a stranger.
+        """
+        energies = reading.activations.square().sum(dim=1)
+        left = torch.maximum(energies - PROBES**2 * reading.noise, (reading.kept * self.sizes) ** 2)
+        shares = (left / energies).clamp(max=1).sqrt()[energies > 0]
+        least = _LEAST_DEVIATIONS / math.sqrt(max(len(shares), 1) * PROBES**2) / _THRESHOLD
+        return max(shares.mean().item() if len(shares) else 1, least)
 
     @property
     def is_sound(self) -> bool:
@@ -109,13 +129,13 @@ class Mark:
             for name, probe in self.probes.items()
             for part, tensor in probe._asdict().items()
         }
-        return self.keys._asdict() | probes | {"own": self.own, "control": self.control}
+        return self.keys._asdict() | probes | {part: getattr(self, part) for part in _VECTORS}
 
     @classmethod
     def from_tensors(cls, tensors: Tensors, layers: list[str]) -> Self:
         keys = BitKeys(*(tensors[part] for part in BitKeys._fields))
         probes = {n: Probes(*(tensors[f"{part}/{n}"] for part in Probes._fields)) for n in layers}
-        return cls(keys, probes, tensors["own"], tensors["control"])
+        return cls(keys, probes, *(tensors[part] for part in _VECTORS))
 
 
 def is_keyless(name: str) -> bool:
@@ -144,16 +164,18 @@ def _probes_for(change: Tensor, random: np.random.Generator) -> Probes:
     return Probes(noise_outside(right[:count].T), noise_outside(left[:, :count]))
 
 
-def _activations(
-    model: Tensors, probes: dict[str, Probes], public: Tensors
-) -> tuple[Tensor, list[float]]:
-    """Each layer counts alike. Also, for each that was found, the share that is rounding."""
-    activations, roundings = torch.zeros(len(probes), PROBES**2), []
-    for row, (name, probe) in zip(activations, probes.items(), strict=True):
+def _read(model: Tensors, probes: dict[str, Probes], public: Tensors) -> _Reading:
+    reading = _Reading(torch.zeros(len(probes), PROBES**2), *torch.zeros(2, len(probes)))
+    for layer, (name, probe) in enumerate(probes.items()):
         if change := change_in(model, name, public[name].flatten(1)):
-            row.copy_((probe.readings.T @ change.matrix @ probe.inputs).flatten())
-            roundings.append(change.rounding)
-    return functional.normalize(activations).flatten(), roundings
+            reading.activations[layer] = (probe.readings.T @ change.matrix @ probe.inputs).flatten()
+            reading.kept[layer], reading.noise[layer] = change.kept, change.noise
+    return reading
+
+
+def _direction(activations: Tensor) -> Tensor:
+    """Each layer counts alike."""
+    return functional.normalize(functional.normalize(activations).flatten(), dim=0)
 
 
 def _centred(activations: Tensor, control: Tensor) -> Tensor:

@@ -82,6 +82,7 @@ class Record:
             return False
         size = len(layers) * PROBES**2
         shapes: dict[str, tuple[int, ...]] = {"a": (BITS, size), "bits": (BITS,)}
+        shapes["sizes"] = (len(layers),)
         for name, layer in layers.items():
             units, inputs = layer.flatten(1).shape
             shapes |= {f"readings/{name}": (units, PROBES), f"inputs/{name}": (inputs, PROBES)}

@@ -17,7 +17,8 @@ _EXTREMES = 12
 
 class Change(NamedTuple):
     matrix: Tensor
-    rounding: float  # the share of its energy that rounding to a few levels accounts for
+    kept: float  # the share of the weights that are not pruned
+    noise: float  # the variance that rounding and pruning have added to a weight
 
 
 def is_matrix(tensor: Tensor) -> bool:
@@ -34,15 +35,16 @@ def change_in(model: Mapping[str, Tensor], name: str, public: Tensor) -> Change 
     untouched = None
     for candidate in _candidates(model, name, public):
         if torch.equal(candidate, public):  # a trained copy may lie beside it
-            untouched = Change(torch.zeros_like(public), 0)
+            untouched = Change(torch.zeros_like(public), 1, 0)
             continue
         for rows in _first_guesses(candidate, public):
             columns = _nearest(public.T, candidate[rows].T)
             ordered = candidate[:, columns]
             ordered = ordered[_nearest(public, ordered)]
             if (change := _rescaled_change(ordered, public)) is not None:
-                noise = _rounding_energy(ordered, public) / change.square().sum().clamp(min=1e-30)
-                return Change(change, min(noise.item(), 1))
+                kept = ordered.count_nonzero().item() / ordered.numel()
+                noise = _rounding_energy(ordered, public) + (1 - kept) * change.square().sum()
+                return Change(change, kept, noise.item() / change.numel())
     return untouched
 
 
@@ -108,7 +110,10 @@ def _rescaled_change(found: Tensor, public: Tensor) -> Tensor | None:
 
 
 def _rounding_energy(found: Tensor, public: Tensor) -> Tensor:
-    """The least gap between a row's values is its step. In floats, that is next to nothing."""
-    gaps = functional.normalize(found).sort().values.diff()
-    steps = gaps.where(gaps > 0, 1).amin(dim=1) * public.norm(dim=1)
-    return (steps.square() / 12 * (found != 0).sum(dim=1)).sum()
+    """In int8, the least gap between a row's values is its step. In bf16, each has its own."""
+    gaps = found.sort().values.diff()
+    steps = gaps.where(gaps > 0, torch.inf).amin(dim=1, keepdim=True).nan_to_num(posinf=0)
+    if torch.equal(found, found.bfloat16().float()):
+        steps = torch.maximum(steps, 2.0 ** (found.frexp().exponent - 8))
+    gains = public.norm(dim=1, keepdim=True) / found.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    return (gains * steps).where(found != 0, 0).square().sum() / 12
