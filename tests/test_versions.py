@@ -109,3 +109,14 @@ def test_keys_move_to_another_machine_under_a_passphrase(
     with Owner(server.url, server.token, tmp_path / "there") as moved:
         assert moved.home.keys("served") == owner.home.keys("served")
         assert moved.evaluate("served", photos).accuracy == 1
+
+
+def test_another_recipe_makes_another_version_and_is_remembered(owner, photos):
+    options = Options(backbone=TINY, patch_size=32)
+    owner.upload(photos, name="recipes", options=options, epochs=1, recipe="paper")
+    first = owner.train(name="recipes")
+    assert (first.job.recipe.momentum, first.job.recipe.batch_size) == (0.9, 64)
+    second = owner.train(name="recipes", recipe="default")
+    assert (second.job.recipe.momentum, second.served_version) == (None, 2)
+    assert owner.train(name="recipes").served_version == 2
+    owner.delete("recipes")

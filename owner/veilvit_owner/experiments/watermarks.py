@@ -95,7 +95,7 @@ def _judged(
         with lab.examples(owner.keys, photos.train[:_PUBLISHED_PROBES]) as probes:
             tiles = torch.tensor(probes.tiles[np.arange(len(probes.labels))])
         own = _mean_activation(owner.network, tiles)
-        published = BitKeys.draw(len(own), np.random.default_rng(0)).tied_to(own)
+        published = BitKeys.draw(len(own), np.random.default_rng(0), barely=True).tied_to(own)
         about = [
             owner.name,
             tensors_hash(mark.tensors()),
@@ -196,7 +196,7 @@ def _plot(results: dict[str, list[Result]]) -> bytes:
             rates, places = np.transpose(points)
             axes.scatter(rates, places, s=14, alpha=0.6, label=group)
         axes.axvline(MATCH_BELOW, color="grey", linestyle=":")
-        axes.set(xlabel="Bit error rate", xlim=(-0.02, 0.6), yticks=[])
+        axes.set(xlabel="Bit error rate", xlim=(-0.02, 0.75), yticks=[])
     panels[0].set_yticks(range(len(results)), list(results))
     panels[0].set_title("veilvit")
     panels[1].set_title("As published")

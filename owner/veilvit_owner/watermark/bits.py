@@ -8,7 +8,7 @@ from torch import Tensor
 
 BITS = 512
 MATCH_BELOW = 0.1  # of the bits wrong
-_STEPS, _RATE = 200, 4.0
+_STEPS, _RATE = 2000, 0.4
 
 
 def normal(random: np.random.Generator, *shape: int) -> Tensor:
@@ -22,13 +22,18 @@ class BitKeys(NamedTuple):
     bits: Tensor
 
     @classmethod
-    def draw(cls, size: int, random: np.random.Generator) -> Self:
-        """For activations of zero, so that D is still the paper's mu."""
+    def draw(cls, size: int, random: np.random.Generator, *, barely: bool = False) -> Self:
+        """For activations of zero, so that D is still the paper's mu.
+
+        With `barely`, the descent stops once every bit is right, so the keys forgive least.
+        """
         bits, mu = normal(random, BITS) > 0, normal(random, size)
         a = normal(random, BITS, size) / size**0.5
         # Gradient descent on the cross-entropy moves A only along mu, so the logits can stand in.
         start = logits = a @ mu
         for _ in range(_STEPS):
+            if barely and torch.equal(logits > 0, bits):
+                break
             logits = logits - _RATE * (logits.sigmoid() - bits.float())
         return cls((a + torch.outer(logits - start, mu) / mu.dot(mu)).half(), mu, bits)
 
