@@ -33,6 +33,8 @@ def _times(bench: Bench, name: str, photos: Path) -> dict[str, float]:
             "evaluate": ("owner", "evaluate", name, photos),
             "report --no-audit": ("owner", "report", name, "--no-audit", "--out", out / "report"),
             "download --decrypt": ("owner", "download", name, "--decrypt", "--out", out / "model"),
+            "watermark register": ("owner", "watermark", "register", name, photos),
+            "watermark verify": ("owner", "watermark", "verify", name, out / "model"),
             "rollback": ("owner", "rollback", name, "--to=1"),
             "rotate": ("owner", "rotate", name),
             "export-keys": ("owner", "export-keys", name, "--out", out / "keys"),
