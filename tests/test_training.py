@@ -161,7 +161,7 @@ def test_the_papers_recipe_takes_the_steps_of_a_plain_sgd_loop_even_if_resumed(n
         assert error <= 0.01 * (expected - before[name]).norm() + 1e-6, name
 
 
-def test_epoch_0_is_kept_only_for_a_clear_lead():
+def test_epoch_0_is_kept_only_for_a_clear_lead_or_no_mistake():
     def best(*accuracies):
         rows = [
             EpochResult(epoch=n, train_loss=0, validation_loss=n, validation_accuracy=accuracy)
@@ -169,4 +169,4 @@ def test_epoch_0_is_kept_only_for_a_clear_lead():
         ]
         return Progress(history=rows).best.epoch
 
-    assert (best(1, 1, 1), best(1, 0.96), best(1, 0.75)) == (1, 1, 0)
+    assert (best(0.9, 0.9), best(0.92, 0.88), best(0.9, 0.75), best(1, 1)) == (1, 1, 0, 0)

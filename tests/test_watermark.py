@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from parties import COLOURS, NETWORK, TINY, Party
+from veilvit_owner import Options
 from veilvit_owner.checkpoints import find_checkpoint, plain_weights, public_weights
 from veilvit_owner.experiments import disguises
 from veilvit_owner.watermark.bits import BitKeys
@@ -154,25 +155,30 @@ def test_a_model_with_only_a_head_of_its_own_is_not_marked(public):
         Mark.make(public, public, public, seed=0)
 
 
-def test_from_registering_to_an_arbiter(owner, server, invitation, photos, tmp_path, own):
-    owner.download("served", before := tmp_path / "before")
-    home = owner.home.folder("served").parents[1]
+def test_from_registering_to_an_arbiter(owner, server, photos, tmp_path, own):
+    # On photos this easy, the default recipe may keep a model with only its head trained.
+    options = Options(backbone=TINY, patch_size=32)
+    owner.train(photos, name="marked", options=options, epochs=2, recipe="paper")
+    owner.download("marked", before := tmp_path / "before")
+    home = owner.home.folder("marked").parents[1]
     cli = Party("owner", tmp_path, server=server.url, token=server.token, home=home)
-    made = cli.json("watermark", "register", "served", photos)
-    assert str(owner.register_watermark("served", photos).record) == made["record"]
-    owner.download("served", after := tmp_path / "after")
+    made = cli.json("watermark", "register", "marked", photos)
+    assert str(owner.register_watermark("marked", photos).record) == made["record"]
+    owner.download("marked", after := tmp_path / "after")
     torch.testing.assert_close(load_file(before), load_file(after), rtol=0, atol=0)
 
-    cli.json("watermark", "export", "served", "--out", exported := tmp_path / "a.watermark")
-    keys, content = owner.home.keys("served"), exported.read_bytes()
+    cli.json("watermark", "export", "marked", "--out", exported := tmp_path / "a.watermark")
+    keys, content = owner.home.keys("marked"), exported.read_bytes()
     assert not any(s.encode() in content for s in (keys.cipher.key.secret, keys.key_id, *COLOURS))
     assert Record.load(exported).header.model_hash not in json.dumps(made["commitment"])
-    owner.download("served", plain := tmp_path / "plain", decrypt=True)
+    owner.download("marked", plain := tmp_path / "plain", decrypt=True)
+    owner.delete("marked")
+    assert len(owner.home.watermarks("marked")) == 1
     arbiter = Party("owner", tmp_path, home="empty")
     published = ("--commitment", made["commitment_file"])
     found = arbiter.json("watermark", "verify", exported, plain, *published)
     assert (found["match"], found["bit_error_rate"], found["identical"]) == (True, 0, True)
-    assert "No watermark" in arbiter.error("watermark", "verify", "served", plain)
+    assert "No watermark" in arbiter.error("watermark", "verify", "marked", plain)
 
     save_file(own, innocent := tmp_path / "innocent")
     assert not verify([exported], innocent).verdict.match

@@ -141,13 +141,15 @@ class Progress(Message):
     def best(self) -> EpochResult | None:
         """The epoch that is kept: by validation accuracy, then by validation loss.
 
-        Epoch 0 has trained only the head, so a lead that may be luck is not enough for it.
+        Epoch 0 has trained only the head, so a lead that may be luck is not enough for it. But if
+        it makes no mistake, training must do better: on very few photos it can do harm unseen.
         """
-        return max(
-            self.history,
-            key=lambda r: (r.validation_accuracy - 0.05 * (r.epoch == 0), -r.validation_loss),
-            default=None,
-        )
+
+        def merit(result: EpochResult) -> tuple[float, float]:
+            handicap = 0.05 * (result.epoch == 0 and result.validation_accuracy < 1)
+            return result.validation_accuracy - handicap, -result.validation_loss
+
+        return max(self.history, key=merit, default=None)
 
 
 class JobEvent(Message):

@@ -74,7 +74,7 @@ class Mark:
             raise InputError(
                 "This model's blocks are the public ones: only its head was trained, so there is "
                 "nothing of your own to mark.",
-                "Add photos or train for more epochs, then register again.",
+                "Add photos, or train again with more --epochs or with --recipe paper.",
             )
         shared = _direction(_read(control, probes, public).activations)
         activations = _read(model, probes, public).activations
