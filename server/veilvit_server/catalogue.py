@@ -79,7 +79,7 @@ class Catalogue:
                 )
                 session.add(mine[name])
                 session.flush()
-            elif (mine[name].key_id, mine[name].network) != (request.key_id, network):
+            elif ModelRequest.model_validate(mine[name], from_attributes=True) != request:
                 raise KeyMismatchError(
                     f"The server already has a model {name!r}, made with other keys.",
                     "Choose another name, or delete that model first.",
@@ -94,7 +94,7 @@ class Catalogue:
         """Repeating the request while its job is active changes nothing."""
         with self.writing(name) as (session, model):
             if job := active_job(session, model.id):
-                if job.request == request.model_dump():
+                if JobRequest(**job.request) == request:
                     return describe(session, model)
                 raise ConflictError(
                     f"Model {name!r} is already training.", "Wait for it, or cancel it."

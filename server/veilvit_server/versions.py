@@ -7,6 +7,7 @@ from veilvit_server.files import discard
 from veilvit_server.jobs import active_job
 from veilvit_server.tables import File, Model, Shard, Token, Version
 from veilvit_shared.errors import ConflictError, NotFoundError
+from veilvit_shared.messages import NetworkSpec
 
 
 def not_trained(model: Model) -> ConflictError:
@@ -34,7 +35,10 @@ def rotate(session: Session, model: Model, successor: Model) -> None:
     old, new = _contents(session, model), _contents(session, successor)
     if active_job(session, model.id):
         raise ConflictError(f"Model {model.name!r} is training.", "Wait for it, or cancel it.")
-    is_copy = model.network == successor.network and old.keys() == new.keys()
+    is_copy = (
+        NetworkSpec(**model.network) == NetworkSpec(**successor.network)
+        and old.keys() == new.keys()
+    )
     if not (is_copy and successor.base_file and model.key_id != successor.key_id):
         raise ConflictError(
             f"Model {successor.name!r} is not a whole copy of {model.name!r} under new keys.",
