@@ -1,5 +1,7 @@
 """The fast path must stay right, and the server must notice when it doesn't."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,16 +11,15 @@ from skimage import data
 
 from parties import NETWORK, TINY
 from veilvit_owner.checkpoints import find_checkpoint, plain_weights
-from veilvit_server import fast_path
 from veilvit_server.fast_path import Runner, calibrate_and_choose
+from veilvit_server.glance import fit_glance, leads, places_to_see
 from veilvit_shared import quantising
 from veilvit_shared.architectures import build_network
 from veilvit_shared.closed_form import calibrating_scale, ridge
 from veilvit_shared.examples import Examples
 from veilvit_shared.hardware import Hardware, choose_hardware
 from veilvit_shared.int8 import Int8Linear
-from veilvit_shared.merging import merge
-from veilvit_shared.messages import NetworkSpec, Serving
+from veilvit_shared.messages import Glance, NetworkSpec, Serving
 from veilvit_shared.network import scale
 from veilvit_shared.photos import read_photo
 from veilvit_shared.quantising import quantise, quantise_layer
@@ -27,6 +28,7 @@ from veilvit_shared.tiling import Tiling
 SPEC = NetworkSpec(**NETWORK | {"tiles": 25, "pooling": "token"})
 SMALL = Tiling(scheme="paper", image_size=80, tile=16, cell=16)
 CPU = Hardware(torch.device("cpu"), bf16=False, int8=True)
+FP32 = replace(CPU, int8=False)
 
 pytestmark = pytest.mark.skipif(not choose_hardware().int8, reason="int8 needs an x86 processor")
 
@@ -49,49 +51,97 @@ def network(examples):
 
 
 @settings(max_examples=20)
-@given(st.integers(0, 2**31), st.integers(1, 9), st.sampled_from([1e-3, 1, 1e3]))
-def test_an_int8_layer_is_close_for_each_token_whatever_its_neighbours(seed, count, loudness):
+@given(st.integers(0, 2**31), st.integers(1, 9), st.sampled_from([1e-3, 1, 1e3]), st.booleans())
+def test_an_int8_layer_is_close_for_each_token_whatever_its_neighbours(
+    seed, count, loudness, per_token
+):
     torch.manual_seed(seed)
     linear, tokens = torch.nn.Linear(192, 64), torch.randn(count + 1, 192)
     tokens[1:] *= loudness
-    layer = Int8Linear(**quantise_layer(linear, torch.randn(20, 100, 192)))
-    together, exact = layer(tokens), linear(tokens)
-    assert ((together - exact).norm(dim=1) < 0.03 * exact.norm(dim=1)).all()
+    layer = Int8Linear(**quantise_layer(linear, torch.randn(20, 100, 192), per_token))
+    together, exact = layer(tokens), linear(tokens).detach()
+    close = (together - exact).norm(dim=1) < 0.03 * exact.norm(dim=1)
+    assert close.all() if per_token else close[0]  # a fixed scale is for tokens of one size
     torch.testing.assert_close(together[:1], layer(tokens[:1]))
 
 
-def test_an_answer_does_not_depend_on_its_batch(network, examples):
-    runner = Runner(
-        network, quantise(network, examples), Serving(precision="int8", thinning={1: 12}), CPU
-    )
-    photo, glaring = examples.tiles[:1], np.full((3, 25, 768), 255, np.uint8)
-    beside_photos = runner(np.concatenate([photo, examples.tiles[1:4]]))[0]
-    np.testing.assert_array_equal(runner(np.concatenate([photo, glaring]))[0], beside_photos)
-    np.testing.assert_allclose(runner(photo)[0], beside_photos, atol=0.01)
+@pytest.mark.parametrize("precision", ["int8", "int8+bf16"])
+def test_an_answer_does_not_depend_on_its_batch(network, examples, precision):
+    int8, hardware = quantise(network, examples), replace(CPU, bf16=True)
+    lead = leads(Runner(network, {}, Serving(), CPU).glance_at(examples.tiles[:8], 12))
+    glance = Glance(tiles=12, least_lead=np.median(lead), answered=0.5)
+    runner = Runner(network, int8, Serving(precision=precision, glance=glance), hardware)
+    photos, glaring = examples.tiles[:8], np.full((7, 25, 768), 255, np.uint8)
+    for photo, beside_photos in zip(photos[:, None], runner(photos), strict=True):
+        beside_glare = runner(np.concatenate([photo, glaring]))[0]
+        np.testing.assert_allclose([beside_glare, runner(photo)[0]], [beside_photos] * 2, atol=0.01)
 
 
-def test_thinning_that_keeps_every_tile_changes_nothing(network, examples):
-    whole, kept, thin = (
-        Runner(network, {}, Serving(thinning=thinning), CPU)(examples.tiles[:2])
-        for thinning in ({}, {1: 25}, {1: 6})
+def test_only_a_clear_glance_is_the_answer(network, examples):
+    tiles, plain = examples.tiles[:9], Runner(network, {}, Serving(), CPU)
+    whole, glanced = plain(tiles), plain.glance_at(tiles, 12)
+    assert (abs(whole - glanced).max(axis=1) > 1e-3).all()
+    serving = Serving(glance=Glance(tiles=12, least_lead=np.median(leads(glanced)), answered=0.5))
+    expected, clearest = whole.copy(), leads(glanced).argsort()[-4:]
+    expected[clearest] = glanced[clearest]
+    np.testing.assert_allclose(Runner(network, {}, serving, CPU)(tiles), expected, atol=1e-4)
+    exact = Runner(network, {}, serving, replace(CPU, exact=True))
+    np.testing.assert_allclose(exact(tiles), whole, atol=1e-4)
+
+
+def test_a_glance_at_every_tile_changes_nothing(examples):
+    spec = SPEC.model_copy(update={"tiles": 196, "positions": "per_tile"})
+    network = build_network(spec, plain_weights(find_checkpoint(TINY), spec))
+    network.head.reset_parameters()
+    runner, tiles = Runner(network, {}, Serving(), CPU), examples.tiles[:8].reshape(1, 200, 768)
+    np.testing.assert_allclose(runner.glance_at(tiles[:, 4:], 196), runner(tiles[:, 4:]), atol=1e-3)
+
+
+@given(st.integers(0, 2**31), st.integers(1, 30))
+def test_a_glance_sees_the_same_tiles_under_any_key(seed, count):
+    random = np.random.default_rng(seed)
+    tiles = (8 * random.permutation(30)[:, None] + random.integers(0, 8, (30, 12))).astype(np.uint8)
+    blocks, values = random.permutation(30), random.permutation(12)
+    [seen], [seen_with_key] = (
+        places_to_see(t[None], count) for t in (tiles, tiles[blocks][:, values])
     )
-    np.testing.assert_allclose(kept, whole, atol=1e-4)
-    assert abs(thin - whole).max() > 1e-3
+    assert len(set(seen)) == count
+    np.testing.assert_array_equal(blocks[seen_with_key], seen)
+
+
+def test_a_glance_must_lead_by_more_than_any_that_missed():
+    glanced = np.float32([[lead, 0] for lead in range(1, 101)])
+    wanted = np.zeros(100, np.intp)
+    assert 0 < fit_glance(5, glanced, wanted).least_lead < 60
+    wanted[79] = 1
+    missed = fit_glance(5, glanced, wanted)
+    assert missed.least_lead >= 80 and missed.answered <= 0.2
 
 
 def test_a_model_that_agrees_is_served_in_int8(network, examples):
-    serving, int8 = calibrate_and_choose(network, examples, examples, CPU)
-    assert len(int8) == 12 * 4 * 5
-    assert (serving.precision, serving.agreement >= 0.99) == ("int8", True)
+    serving, int8 = calibrate_and_choose(network, examples, examples, CPU, 0.5)
+    assert len(int8) == 12 * 4 * 7
+    assert (str(serving), serving.agreement >= 0.99) == ("int8 with a glance", True)
+    assert (serving.glance.tiles, serving.glance.answered > 0.6) == (13, True)
 
 
-def test_a_short_cut_that_disagrees_is_passed_over(network, examples, monkeypatch):
-    monkeypatch.setattr(
-        fast_path, "_THINNINGS", (dict.fromkeys((0, 1 / 12, 2 / 12, 3 / 12, 4 / 12), 0.01),)
-    )
-    assert str(calibrate_and_choose(network, examples, examples, CPU)[0]) == "int8"
+def test_a_precision_that_disagrees_is_passed_over(network, examples, monkeypatch):
     monkeypatch.setattr(quantising, "_LARGEST_WEIGHT", 1)  # three levels are far too few
-    assert calibrate_and_choose(network, examples, examples, CPU) == (Serving(), {})
+    assert calibrate_and_choose(network, examples, examples, CPU, 1) == (Serving(), {})
+
+
+def test_a_glance_that_tells_too_little_is_passed_over(network, examples, monkeypatch):
+    def blind(runner, tiles, count):
+        return np.float32([[9, 0]] * len(tiles))
+
+    monkeypatch.setattr(Runner, "glance_at", blind)
+    assert str(calibrate_and_choose(network, examples, examples, FP32, 0.5)[0]) == "fp32"
+
+
+def test_a_class_that_validation_hardly_has_rules_out_a_glance(network, examples):
+    fewer = np.flatnonzero(examples.labels == 0).repeat(2).tolist() + [1] * 9
+    validation = Examples(examples.tiles[fewer], examples.labels[fewer])
+    assert str(calibrate_and_choose(network, examples, validation, FP32, 0.5)[0]) == "fp32"
 
 
 @pytest.mark.parametrize("too_sure", [0.2, 1, 5])
@@ -106,13 +156,3 @@ def test_a_few_right_answers_do_not_make_a_model_certain():
     scores = torch.eye(3)
     factor = calibrating_scale(scores, torch.arange(3))
     assert 0.7 < (factor * scores).softmax(dim=1).max() < 0.95
-
-
-@given(st.integers(0, 2**31), st.integers(2, 30), st.integers(0, 30))
-def test_merging_loses_no_tile_and_spares_the_class_token(seed, tiles, count):
-    torch.manual_seed(seed)
-    tokens = torch.randn(2, 1 + tiles, 8)
-    merged, sizes = merge(tokens, None, tokens, 1, count)
-    assert merged.shape[1] == 1 + tiles - min(count, tiles // 2)
-    assert torch.equal(merged[:, 0], tokens[:, 0])
-    torch.testing.assert_close((merged * sizes).sum(dim=1), tokens.sum(dim=1))

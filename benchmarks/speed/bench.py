@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from veilvit_owner import Options, Owner
 from veilvit_shared.tiling import Scheme
@@ -61,14 +62,10 @@ class Bench:
         return root
 
     def model(self, backbone: str, scheme: Scheme) -> str:
-        """The name of a served model. ViT-B gets few photos, since only its speed is wanted."""
+        """The name of a served model. Its speed depends on how well it knows its photos."""
         name, options = f"{backbone}-{scheme}", Options(backbone=backbone, scheme=scheme)
         with self.owner() as owner:
-            if backbone == SMALL:
-                owner.train(self.flowers, name=name, options=options)
-            else:
-                few = self.subset(self.flowers, train=30, validation=21, test=10)
-                owner.train(few, name=name, options=options, epochs=1)
+            owner.train(self.flowers, name=name, options=options)
         return name
 
 
@@ -91,9 +88,19 @@ def compare(
     )
 
 
-def baseline(*arguments: object) -> subprocess.Popen[bytes]:
+def baseline(*arguments: object, fused: bool = True) -> subprocess.Popen[bytes]:
     command = [sys.executable, Path(__file__).with_name("plain_timm.py"), *map(str, arguments)]
-    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "TIMM_FUSED_ATTN": f"{fused:d}"}
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, start_new_session=True
     )
+
+
+def fused_is_faster(backbone: str, work: Literal["serve", "train"]) -> bool:
+    """Which of timm's two forms of attention the baseline should take on this machine."""
+    plain, fused = (
+        float(baseline("time", backbone, work, fused=each).communicate()[0])
+        for each in (False, True)
+    )
+    print(f"  timm's attention: {1000 * plain:.0f} ms a batch unfused, {1000 * fused:.0f} ms fused")
+    return fused < plain

@@ -2,6 +2,7 @@
 
 Usage: plain_timm.py serve BACKBONE PORT WORKERS BATCH
        plain_timm.py train BACKBONE PHOTOS
+       plain_timm.py time BACKBONE serve|train
 """
 
 import base64
@@ -10,6 +11,7 @@ import math
 import socket
 import sys
 import time
+import timeit
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from torchvision import datasets, transforms
 from veilvit_shared.hardware import choose_hardware
 
 HARDWARE = choose_hardware()  # the device, and the faster of fp32 and bf16
+SERVING_TYPE = torch.bfloat16 if HARDWARE.bf16 else torch.float32  # faster than autocast
 TO_SQUARE = transforms.Compose(
     [
         transforms.Resize(224, transforms.InterpolationMode.BICUBIC),
@@ -45,7 +48,7 @@ class Classifier(litserve.LitAPI):
     def setup(self, device: str) -> None:
         torch.set_num_threads(self.threads)
         self.model = timm.create_model(self.backbone, pretrained=True, num_classes=5)
-        self.model.to(HARDWARE.device).eval()
+        self.model.to(HARDWARE.device, SERVING_TYPE).eval()
 
     def decode_request(self, request: dict[str, str]) -> Tensor:
         pixels = torch.frombuffer(bytearray(base64.b64decode(request["pixels"])), dtype=torch.uint8)
@@ -53,7 +56,8 @@ class Classifier(litserve.LitAPI):
 
     @torch.inference_mode()
     def predict(self, pixels: Tensor) -> Tensor:
-        return logits(self.model, pixels.reshape(-1, 3, 224, 224)).cpu()
+        batch = pixels.reshape(-1, 3, 224, 224).to(HARDWARE.device, SERVING_TYPE)
+        return self.model(batch / 127.5 - 1).float().cpu()
 
     def encode_response(self, output: Tensor) -> dict[str, Any]:
         return {"logits": output.flatten().tolist()}
@@ -100,5 +104,18 @@ def train(backbone: str, photos: str) -> None:
     print(json.dumps({"ended": ended, "accuracy": int(right) / len(testing.dataset)}))
 
 
+def time_a_batch(backbone: str, work: str) -> None:
+    model = timm.create_model(backbone).to(HARDWARE.device).requires_grad_(work == "train")
+    pixels = torch.randint(256, (16 if work == "train" else 4, 3, 224, 224))
+
+    def run() -> float:
+        total = logits(model, pixels).sum()
+        if total.requires_grad:
+            total.backward()
+        return total.item()
+
+    print(min(timeit.repeat(run, number=1, repeat=4)))
+
+
 if __name__ == "__main__":
-    {"serve": serve, "train": train}[sys.argv[1]](*sys.argv[2:])
+    {"serve": serve, "train": train, "time": time_a_batch}[sys.argv[1]](*sys.argv[2:])

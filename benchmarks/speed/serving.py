@@ -4,28 +4,30 @@ import base64
 import os
 import signal
 import socket
+import tempfile
 import time
 import timeit
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import numpy as np
 import torch
-from benchmarks.speed.bench import BASE, SMALL, Bench, baseline, compare, seconds
+from benchmarks.speed.bench import BASE, SMALL, Bench, baseline, compare, fused_is_faster, seconds
+from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from veilvit_client import Client
+from veilvit_owner import Owner
 from veilvit_shared.architectures import build_network
-from veilvit_shared.hardware import choose_hardware
-from veilvit_shared.int8 import Int8Linear
+from veilvit_shared.hardware import Hardware, choose_hardware
 from veilvit_shared.messages import ModelInfo
 from veilvit_shared.photos import find_photos, read_for, read_photo
-from veilvit_shared.quantising import quantise_layer
 from veilvit_shared.tiling import SCHEMES
 
-CLIENTS, REPEATS, PHOTOS = 8, 3, 48
+CLIENTS, REPEATS, PHOTOS = 8, 3, 150
 Ask = Callable[[int], object]  # queries one of the photos, by its number
 
 
@@ -40,7 +42,8 @@ def latencies(ask: Ask, count: int = PHOTOS) -> Sequence[float]:
 
 
 def measure(bench: Bench) -> None:
-    paths = list(find_photos(bench.flowers / "test"))[::12][:PHOTOS]
+    unseen = list(find_photos(bench.flowers / "test"))
+    paths = unseen[:: len(unseen) // PHOTOS][:PHOTOS]
     pixels = [read_photo(path, 224) for path in paths]
     names = {(b, s): bench.model(b, s) for b in (SMALL, BASE) for s in SCHEMES}
     peaks = matmul_peaks()
@@ -48,11 +51,12 @@ def measure(bench: Bench) -> None:
     for backbone in (SMALL, BASE):
         with ExitStack() as stack, bench.owner() as owner:
             ours: dict[str, Ask] = {}
+            agreements = {}
             for scheme in SCHEMES:
                 client = stack.enter_context(Client(owner.invite(names[backbone, scheme])))
                 ready = [read_for(client.invitation.cipher.tiling, path) for path in paths]
                 ours[scheme] = lambda n, client=client, ready=ready: client.predict(ready[n])
-                throughput(ours[scheme], 16)
+                agreements[scheme] = _agreement(owner, client, unseen)
                 latencies(ours[scheme], 2)
             busy, quick = _best_baselines(stack, backbone, pixels)
             runs = [
@@ -64,8 +68,12 @@ def measure(bench: Bench) -> None:
                 model = owner.status(names[backbone, scheme])
                 serving = model.versions[-1].serving
                 compare(f"{backbone}, {scheme} ({serving})", "/s", rates, their_rates)
-                share = np.median(rates) * operations(model) / peaks[serving.precision]
-                print(f"  {share:.0%} of the peak; agreement on validation {serving.agreement:.3f}")
+                peak = peaks[serving.precision.partition("+")[0]]
+                print(
+                    f"  {np.median(rates) * operations(model) / peak:.0%} of the peak; agreement "
+                    f"{serving.agreement:.3f} on validation and {agreements[scheme]:.3f} on "
+                    f"{len(unseen)} test photos; glance: {serving.glance}"
+                )
             waits = np.array([[latencies(ours["paper"]), latencies(quick)] for _ in range(REPEATS)])
             for column, title in enumerate(("median", "99th percentile")):
                 compare(f"{backbone}, paper, {title}", "ms", *waits[:, :, column].T)
@@ -74,35 +82,66 @@ def measure(bench: Bench) -> None:
 def matmul_peaks() -> dict[str, float]:
     """Operations a second, on large square matrices."""
     size = 2048
-    layer, rows = torch.nn.Linear(size, size).requires_grad_(False), torch.rand(size, size)
-    integer, half = Int8Linear(**quantise_layer(layer, rows[None])), rows.bfloat16()
-    products = {"fp32": lambda: layer(rows), "int8": lambda: integer(rows)}
+    rows = torch.rand(size, size)
+    levels, half = (255 * rows).byte(), rows.bfloat16()
+    packed = torch.ops.onednn.qlinear_prepack((64 * rows).char(), None)
+    weights = (packed, torch.ones(size), torch.zeros(size, dtype=torch.long), None)
+    products = {
+        "fp32": lambda: rows @ rows.T,
+        "int8": lambda: torch.ops.onednn.qlinear_pointwise(
+            levels, 1.0, 0, *weights, 1.0, 0, torch.float32, "none", [], ""
+        ),
+    }
     if choose_hardware().bf16:
         products["bf16"] = lambda: half @ half.T
     return {n: 2 * size**3 / min(timeit.repeat(p, number=1, repeat=8)) for n, p in products.items()}
 
 
-def operations(model: ModelInfo) -> int:
-    """Those in the matrix products of one query, as it is served."""
-    network = build_network(model.network)
-    network.thinning = model.versions[-1].serving.thinning
-    with FlopCounterMode(display=False) as counter:
-        network(torch.empty(1, model.network.tiles, model.network.values, device="meta"))
-    return counter.get_total_flops()
+def operations(model: ModelInfo) -> float:
+    """Those in the matrix products of a query, if glances answer as often as on validation."""
+    network, spec, glance = (
+        build_network(model.network),
+        model.network,
+        model.versions[-1].serving.glance,
+    )
+
+    def on(tiles: int) -> int:
+        places = torch.zeros(1, tiles, dtype=torch.long, device="meta")
+        with FlopCounterMode(display=False) as counter:
+            network(torch.empty(1, tiles, spec.values, device="meta"), places)
+        return counter.get_total_flops()
+
+    return on(glance.tiles) + (1 - glance.answered) * on(spec.tiles) if glance else on(spec.tiles)
+
+
+def _agreement(owner: Owner, client: Client, photos: list[Path]) -> float:
+    """How often the served top class is that of the whole model in fp32."""
+    name = client.invitation.model
+    with tempfile.TemporaryDirectory() as scratch:
+        owner.download(name, file := Path(scratch, "model.safetensors"))
+        network = build_network(owner.status(name).network, load_file(file))
+        same = 0
+        for start in range(0, len(photos), CLIENTS):
+            tiles = np.stack([client.encrypt(photo) for photo in photos[start : start + CLIENTS]])
+            exact = network.logits(tiles, Hardware(torch.device("cpu"), bf16=False))
+            same += np.sum(client.logits(tiles).argmax(axis=1) == exact.argmax(axis=1))
+    return same / len(photos)
 
 
 def _best_baselines(stack: ExitStack, backbone: str, pixels: list[np.ndarray]) -> tuple[Ask, Ask]:
     """LitServe with its best settings for 8 clients, and with those for one."""
-    cores, rates = torch.get_num_threads(), {}
+    cores, fused, rates = torch.get_num_threads(), fused_is_faster(backbone, "serve"), {}
     for workers, batch in ((1, 8), (cores, 4), (cores, 1), (1, 1)):
-        ask = stack.enter_context(_litserve(backbone, workers, batch, pixels))
-        rates[ask] = throughput(ask, 32)
+        ask = stack.enter_context(_litserve(backbone, workers, batch, fused, pixels))
+        rates[ask] = throughput(ask, 64)
         print(f"  LitServe, {workers} workers, batches of {batch}: {rates[ask]:.1f}/s", flush=True)
     return max(rates, key=rates.__getitem__), ask  # a lone query wants all threads, and no wait
 
 
 @contextmanager
-def _litserve(backbone: str, workers: int, batch: int, pixels: list[np.ndarray]) -> Iterator[Ask]:
+def _litserve(
+    backbone: str, workers: int, batch: int, fused: bool, pixels: list[np.ndarray]
+) -> Iterator[Ask]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
@@ -119,7 +158,7 @@ def _litserve(backbone: str, workers: int, batch: int, pixels: list[np.ndarray])
             return http.get("/health").is_success
         return False
 
-    with baseline("serve", backbone, port, workers, batch) as process, http:
+    with baseline("serve", backbone, port, workers, batch, fused=fused) as process, http:
         try:
             while process.poll() is None and not is_ready():
                 time.sleep(0.2)

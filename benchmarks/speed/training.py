@@ -3,7 +3,7 @@
 import json
 import time
 
-from benchmarks.speed.bench import SMALL, Bench, baseline, compare
+from benchmarks.speed.bench import SMALL, Bench, baseline, compare, fused_is_faster
 
 
 def measure(bench: Bench) -> None:
@@ -11,6 +11,7 @@ def measure(bench: Bench) -> None:
         "flowers": (bench.flowers, f"{SMALL}-paper"),
         "CIFAR-10": (bench.subset(bench.cifar10, train=150, test=100), "cifar10"),
     }
+    fused = fused_is_faster(SMALL, "train")
     for title, (photos, name) in sets.items():
         ours, theirs = [], []
         for _ in range(bench.training_repeats):
@@ -21,7 +22,7 @@ def measure(bench: Bench) -> None:
                 accuracy = owner.evaluate(name, photos).accuracy
                 serving = owner.status(name).versions[-1].serving
             started = time.time()
-            plain = json.loads(baseline("train", SMALL, photos).communicate()[0])
+            plain = json.loads(baseline("train", SMALL, photos, fused=fused).communicate()[0])
             theirs.append(plain["ended"] - started)
             print(f"{title}: accuracy {accuracy:.3f} ({serving}) against {plain['accuracy']:.3f}")
         compare(f"Training on {title}, paper", "s", ours, theirs, invert=True)

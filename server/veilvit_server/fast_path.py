@@ -1,109 +1,115 @@
 """Choosing the fastest way to run a model that still gives its fp32 answers."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from veilvit_server.glance import can_be_judged, fit_glance, leads, places_to_see
 from veilvit_shared.closed_form import calibrating_scale
 from veilvit_shared.examples import Examples, pieces
 from veilvit_shared.hardware import Hardware
 from veilvit_shared.int8 import with_int8
-from veilvit_shared.messages import NetworkSpec, Serving
+from veilvit_shared.messages import ServedPrecision, Serving
 from veilvit_shared.network import Logits, TileNetwork, Weights
 from veilvit_shared.quantising import quantise
 
 LEAST_AGREEMENT, MOST_ACCURACY_LOST = 0.99, 0.005
-# Fewer images can't show 99%, so training images make up the number, and nothing is thinned.
+# Fewer images can't show 99%, so training images make up the number.
 _LEAST_IMAGES, _MOST_IMAGES = 100, 2000
-# From the fastest on: at which share of the depth, what share of the tiles goes on.
-_THINNINGS = (
-    {1 / 12: 0.75, 3 / 12: 0.56, 6 / 12: 0.41, 9 / 12: 0.26},
-    {3 / 12: 0.75, 6 / 12: 0.55, 9 / 12: 0.35},
-)
-# A few hundred images can agree by luck, so thinning must also leave the confidences much alone.
-_MOST_CONFIDENCE_MOVED = 0.02
+_MOST_CONFIDENCE_MOVED = 0.02  # by a glance, on average
+_MOST_WORK_LEFT = 0.85  # by a glance, which must be worth the longer wait of unclear cases
 
 
 class Runner:
-    """A network as it is served. Where this machine lacks the precision, it takes fp32."""
+    """A network as it is served. Where this machine lacks a precision, it does without."""
 
     def __init__(
         self, network: TileNetwork, int8: Weights, serving: Serving, hardware: Hardware
     ) -> None:
-        usable = serving.precision == "int8" and hardware.int8
-        self.network = with_int8(network, int8 if usable else {}).to(hardware.device)
-        self.network.thinning = {} if hardware.exact else serving.thinning
-        bf16 = serving.precision == "bf16" and hardware.bf16
+        usable = "int8" in serving.precision and hardware.int8
+        self._network = with_int8(network, int8 if usable else {}).to(hardware.device)
+        self._glance = None if hardware.exact else serving.glance
+        bf16 = "bf16" in serving.precision and hardware.bf16
         self._hardware = dataclasses.replace(hardware, bf16=bf16)
 
     def __call__(self, tiles: NDArray[np.uint8]) -> Logits:
-        return self.network.logits(tiles, self._hardware)
+        if self._glance is None:
+            return self._network.logits(tiles, self._hardware)
+        logits = self.glance_at(tiles, self._glance.tiles)
+        if (unclear := leads(logits) <= self._glance.least_lead).any():
+            logits[unclear] = self._network.logits(tiles[unclear], self._hardware)
+        return logits
+
+    def glance_at(self, tiles: NDArray[np.uint8], count: int) -> Logits:
+        return self._network.logits(tiles, self._hardware, places_to_see(tiles, count))
 
 
 def calibrate_and_choose(
-    network: TileNetwork, train: Examples, validation: Examples, hardware: Hardware
+    network: TileNetwork, train: Examples, validation: Examples, hardware: Hardware, share: float
 ) -> tuple[Serving, Weights]:
     """Scale the head so that confidence fits the validation set, then choose how to serve.
 
-    It also returns the int8 layers, where the choice needs them.
+    Training saw this `share` of the tiles at a time. It also returns the int8 layers, if any.
     """
-    labels = validation.labels[:_MOST_IMAGES]
-    count, extra = len(labels), np.clip(_LEAST_IMAGES - len(labels), 0, len(train.labels))
+    labels, precisions = validation.labels[:_MOST_IMAGES], _fast_precisions(hardware)
+    count = len(labels)
+    extra = np.clip(_LEAST_IMAGES - count, 0, len(train.labels)) if precisions else 0
 
-    def scores(runner: Runner, with_extra: bool = True) -> Iterator[Logits]:
-        for examples, images in ((validation, count), (train, extra * with_extra)):
-            for piece in pieces(np.arange(images), hardware.query_batch):
-                yield runner(examples.tiles[piece])
+    def scores(run: Callable[[NDArray[np.uint8]], Logits]) -> Logits:
+        return np.concatenate(
+            [
+                run(examples.tiles[piece])
+                for examples, images in ((validation, count), (train, extra))
+                for piece in pieces(np.arange(images), hardware.query_batch)
+            ]
+        )
 
-    candidates = list(_candidates(network.spec, hardware, thin=count >= _LEAST_IMAGES))
-    exact = np.concatenate(list(scores(Runner(network, {}, Serving(), hardware), bool(candidates))))
+    def agreement(logits: Logits) -> float:
+        return float(np.mean(logits[:count].argmax(axis=1) == wanted[:count]))
+
+    def stays_right(logits: Logits) -> bool:
+        given = logits.argmax(axis=1)
+        lost = np.mean(wanted[:count] == labels) - np.mean(given[:count] == labels)
+        agreed = min(agreement(logits), np.mean(given == wanted))
+        return bool(agreed >= LEAST_AGREEMENT and lost <= MOST_ACCURACY_LOST)
+
+    exact = scores(Runner(network, {}, Serving(), hardware))
     factor = calibrating_scale(torch.tensor(exact[:count]), torch.tensor(labels))
     for parameter in network.head.parameters():
         parameter.data *= factor
+    exact, wanted = factor * exact, exact.argmax(axis=1)
     int8 = quantise(network, train) if hardware.int8 else {}
-    for serving in candidates:
-        fast = _while_they_agree(scores(Runner(network, int8, serving, hardware)), exact)
-        if fast is None:
-            continue
-        whole, found = torch.tensor(factor * exact[:count]), torch.tensor(fast[:count])
-        wanted, given = whole.argmax(dim=1).numpy(), found.argmax(dim=1).numpy()
-        agreement = float(np.mean(given == wanted))
-        lost = np.mean(wanted == labels) - np.mean(given == labels)
-        moved = (whole.softmax(dim=1) - found.softmax(dim=1)).abs().sum(dim=1).mean() / 2
-        steady = not serving.thinning or moved <= _MOST_CONFIDENCE_MOVED
-        if agreement >= LEAST_AGREEMENT and lost <= MOST_ACCURACY_LOST and steady:
-            chosen = serving.model_copy(update={"agreement": agreement})
-            return chosen, int8 if chosen.precision == "int8" else {}
-    return Serving(), {}
+    for precision in (*precisions, "fp32"):
+        runner = Runner(network, int8, Serving(precision=precision), hardware)
+        if stays_right(served := exact if precision == "fp32" else scores(runner)):
+            break
+    serving = Serving(precision=precision, agreement=agreement(served))
+    tiles = network.tiles_kept(share)
+    if share < _MOST_WORK_LEFT and not hardware.exact and can_be_judged(labels, network.spec):
+        glanced = scores(partial(runner.glance_at, count=tiles))
+        glance = fit_glance(tiles, glanced, wanted)
+        served = np.where(leads(glanced)[:, None] > glance.least_lead, glanced, served)
+        worthwhile = tiles / network.spec.tiles + 1 - glance.answered <= _MOST_WORK_LEFT
+        if worthwhile and stays_right(served) and _moved(exact, served) <= _MOST_CONFIDENCE_MOVED:
+            serving = Serving(precision=precision, glance=glance, agreement=agreement(served))
+    return serving, int8 if "int8" in precision else {}
 
 
-def _while_they_agree(batches: Iterator[Logits], exact: Logits) -> Logits | None:
-    """All the logits, or none as soon as too many top classes differ."""
-    found, done, differing = np.empty_like(exact), 0, 0
-    for logits in batches:
-        rows = slice(done, done := done + len(logits))
-        found[rows] = logits
-        differing += np.sum(logits.argmax(axis=1) != exact[rows].argmax(axis=1))
-        if differing > (1 - LEAST_AGREEMENT) * len(exact):
-            return None
-    return found
+def _moved(exact: Logits, served: Logits) -> float:
+    """How much confidence goes to other classes, on average."""
+    before, after = torch.tensor(np.stack([exact, served])).softmax(dim=2)
+    return float((before - after).abs().sum(dim=1).mean() / 2)
 
 
-def _candidates(spec: NetworkSpec, hardware: Hardware, thin: bool) -> Iterator[Serving]:
-    if hardware.exact:
-        return
-    usable: dict[Literal["int8", "bf16"], bool] = {"int8": hardware.int8, "bf16": hardware.bf16}
-    fast = [precision for precision in usable if usable[precision]]
-    # A mean over the tiles would be changed by merging them.
-    thinnings = [
-        {round(at * spec.depth): max(round(share * spec.tiles), 1) for at, share in shares.items()}
-        for shares in (_THINNINGS if thin and spec.pooling == "token" else ())
-    ]
-    for precision in fast:
-        for thinning in (*thinnings, {}):
-            yield Serving(precision=precision, thinning=thinning)
-    yield from (Serving(thinning=thinning) for thinning in thinnings)
+def _fast_precisions(hardware: Hardware) -> list[ServedPrecision]:
+    """From the fastest on."""
+    usable: dict[ServedPrecision, bool] = {
+        "int8+bf16": hardware.int8 and hardware.bf16,
+        "bf16": hardware.bf16,
+        "int8": hardware.int8,
+    }
+    return [precision for precision in usable if usable[precision]]

@@ -103,7 +103,9 @@ class Trainer:
             progress = fine_tune(network, train, validation, recipe, hardware, keeper, self._team)
             if not self._team.leads:
                 return
-            serving, int8 = calibrate_and_choose(network, train, validation, hardware)
+            serving, int8 = calibrate_and_choose(
+                network, train, validation, hardware, recipe.tile_keep
+            )
         with storage.scratch_file() as path, storage.scratch_file() as int8_path:
             save_file(network.state_dict(), path)
             save_file(int8, int8_path)

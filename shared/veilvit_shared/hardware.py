@@ -20,7 +20,7 @@ class Hardware:
     @property
     def query_batch(self) -> int:
         """Larger batches fall out of a processor's cache, and only add to the wait."""
-        return 64 if self.device.type == "cuda" else 2
+        return 64 if self.device.type == "cuda" else 4
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)

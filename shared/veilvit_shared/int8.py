@@ -1,6 +1,6 @@
 """Linear layers in 8-bit integers, on x86 processors. `quantising` prepares their weights.
 
-Each token is scaled by its own range, so an answer never depends on the rest of its batch.
+A scale is either fixed or a token's own, so an answer never depends on the rest of its batch.
 """
 
 import torch
@@ -9,32 +9,51 @@ from torch import Tensor, nn
 from veilvit_shared.architectures import build_network
 from veilvit_shared.network import TileNetwork, Weights
 
-_PARTS = ("whole", "steps", "bias", "gains", "shifts")
+_PARTS = ("whole", "steps", "bias", "gains", "shifts", "zero", "per_token")
+TOP_LEVEL = 255
 
 
 class Int8Linear(nn.Module):
-    """(tokens × gains + shifts) @ (whole × steps).T + bias."""
+    """(tokens × gains + shifts) @ (whole × steps).T + bias.
+
+    The first bracket is rounded to levels that count from `zero`. If `per_token`, each token is
+    stretched to fill them.
+    """
 
     def __init__(
-        self, whole: Tensor, steps: Tensor, bias: Tensor, gains: Tensor, shifts: Tensor
+        self,
+        whole: Tensor,
+        steps: Tensor,
+        bias: Tensor,
+        gains: Tensor,
+        shifts: Tensor,
+        zero: Tensor,
+        per_token: Tensor,
     ) -> None:
         super().__init__()
+        self._zero, self._per_token, self._bias = float(zero), bool(per_token), bias
+        # Levels are cut off, not rounded, hence each 0.5.
+        self._gains, self._shifts = gains, shifts if per_token else shifts + zero + 0.5
+        offsets = -zero * whole.sum(dim=1) * steps + (0 if per_token else bias)
         packed = torch.ops.onednn.qlinear_prepack(whole, None)
-        self._weights = (packed, steps, torch.zeros(len(whole), dtype=torch.long), None)
-        self._offsets = torch.stack([whole.sum(dim=1) * steps, bias])
-        self._gains, self._shifts = gains, shifts
+        self._weights = (packed, steps, torch.zeros(len(whole), dtype=torch.long), offsets)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows = torch.addcmul(self._shifts, tokens.flatten(0, -2), self._gains)
-        least = rows.amin(dim=1, keepdim=True)
-        step = (rows.amax(dim=1, keepdim=True) - least).clamp_(min=1e-6) / 255
+        rows = torch.addcmul(self._shifts, tokens, self._gains)
+        if not self._per_token:
+            return self._product(rows.clamp_(0, TOP_LEVEL))
+        step = torch.maximum(
+            rows.amax(dim=-1, keepdim=True) / (TOP_LEVEL - self._zero),
+            rows.amin(dim=-1, keepdim=True) / -self._zero,
+        ).clamp_(min=1e-6)
+        product = self._product(rows.div_(step).add_(self._zero + 0.5))
+        return torch.addcmul(self._bias, product, step, out=product)
+
+    def _product(self, levels: Tensor) -> Tensor:
         # By way of int16, because torch has no vector code for float to uint8.
-        levels = rows.mul_(1 / step).add_(0.5 - least / step).short().byte()
-        product = torch.ops.onednn.qlinear_pointwise(
-            levels, 1.0, 0, *self._weights, 1.0, 0, torch.float32, "none", [], ""
+        return torch.ops.onednn.qlinear_pointwise.default(
+            levels.short().byte(), 1.0, 0, *self._weights, 1.0, 0, torch.float32, "none", [], ""
         )
-        product.mul_(step).addmm_(torch.cat([least, torch.ones_like(least)], dim=1), self._offsets)
-        return product.unflatten(0, tokens.shape[:-1])
 
 
 def with_int8(network: TileNetwork, layers: Weights) -> TileNetwork:

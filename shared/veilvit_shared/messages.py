@@ -26,6 +26,7 @@ VersionNumber = Annotated[int, Field(ge=1, lt=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Split = Literal["train", "validation"]
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+ServedPrecision = Literal["fp32", "bf16", "int8", "int8+bf16"]
 SPLITS: tuple[Split, ...] = ("train", "validation")
 JOB_STATES: tuple[JobState, ...] = get_args(JobState)
 ACTIVE_STATES: tuple[JobState, ...] = ("queued", "running")
@@ -167,15 +168,23 @@ class JobInfo(Message):
     events: list[JobEvent] = Field(max_length=MAX_EVENTS)
 
 
+class Glance(Message):
+    """A first look at some of a query's tiles. It is the answer if its top class leads clearly."""
+
+    tiles: int = Field(ge=1)
+    least_lead: float  # over the second class, in logits
+    answered: Share  # of the validation images
+
+
 class Serving(Message):
     """How a version is run, and how that compared with the whole fp32 model on validation."""
 
-    precision: Literal["fp32", "bf16", "int8"] = "fp32"
-    thinning: dict[int, int] = Field(default={}, max_length=8)  # block: tiles that go on from it
+    precision: ServedPrecision = "fp32"
+    glance: Glance | None = None
     agreement: Share = 1
 
     def __str__(self) -> str:
-        return self.precision + ", thinned" * bool(self.thinning)
+        return self.precision + " with a glance" * bool(self.glance)
 
 
 class VersionInfo(Message):

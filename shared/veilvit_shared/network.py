@@ -37,11 +37,9 @@ class TileNetwork(nn.Module, ABC):
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         self.spec = spec
-        # For some blocks, how many of the tiles' tokens go on from there. The likest are merged.
-        self.thinning: Mapping[int, int] = {}
 
-    def forward(self, tiles: Tensor) -> Tensor:
-        return self.head(self.pool(self.run(self.embed(tiles))))
+    def forward(self, tiles: Tensor, places: Tensor | None = None) -> Tensor:
+        return self.head(self.pool(self.run(self.embed(tiles, places))))
 
     @abstractmethod
     def embed(self, tiles: Tensor, places: Tensor | None = None) -> Tensor:
@@ -70,6 +68,14 @@ class TileNetwork(nn.Module, ABC):
         """Use these weights, without copying them."""
         self.load_state_dict(weights, assign=True)
 
-    def logits(self, tiles: NDArray[np.uint8], hardware: Hardware) -> Logits:
+    def logits(
+        self, tiles: NDArray[np.uint8], hardware: Hardware, places: NDArray[np.intp] | None = None
+    ) -> Logits:
+        """With `places` (images, some tiles), from those tiles alone."""
+        where = None
+        if places is not None:
+            tiles = tiles[np.arange(len(tiles))[:, None], places]
+            where = torch.tensor(places, device=hardware.device)
         with torch.inference_mode(), hardware.autocast():
-            return self(scale(torch.tensor(tiles, device=hardware.device))).float().cpu().numpy()
+            scaled = scale(torch.tensor(tiles, device=hardware.device))
+            return self(scaled, where).float().cpu().numpy()

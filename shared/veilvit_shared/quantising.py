@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from veilvit_shared.examples import Examples
+from veilvit_shared.int8 import TOP_LEVEL
 from veilvit_shared.network import TileNetwork, Weights, scale
 
 _SAMPLE_IMAGES = 12
@@ -18,6 +19,7 @@ _EVENING = 0.35
 _DAMPING = 0.05
 _CLASS_TOKEN_WEIGHT = 20  # it is unlike the tiles, and the answer may be read from it alone
 _COLUMNS_AT_A_TIME = 64
+_AFTER_A_NORM = ("qkv", "fc1")  # their tokens are alike in size, so one scale serves all
 
 
 @torch.no_grad()
@@ -31,7 +33,8 @@ def quantise(network: TileNetwork, examples: Examples, blocks: int | None = None
         for name, layer in network.get_submodule(block).named_modules(prefix=block):
 
             def watch(linear: nn.Linear, inputs: tuple[Tensor], name: str = name) -> None:
-                parts = quantise_layer(linear, inputs[0], bool(network.prefix_tokens))
+                per_token = not name.endswith(_AFTER_A_NORM)
+                parts = quantise_layer(linear, inputs[0], per_token, bool(network.prefix_tokens))
                 layers.update({f"{name}.{part}": tensor for part, tensor in parts.items()})
 
             if isinstance(layer, nn.Linear):
@@ -45,7 +48,9 @@ def quantise(network: TileNetwork, examples: Examples, blocks: int | None = None
 
 
 @torch.no_grad()
-def quantise_layer(linear: nn.Linear, inputs: Tensor, class_token: bool = True) -> Weights:
+def quantise_layer(
+    linear: nn.Linear, inputs: Tensor, per_token: bool, class_token: bool = True
+) -> Weights:
     """`Int8Linear`'s arguments, for a layer that gets (images, tokens, width) like these."""
     extra = inputs[:, 0].repeat(_CLASS_TOKEN_WEIGHT * class_token, 1)
     inputs = torch.cat([inputs.flatten(0, 1), extra])
@@ -54,14 +59,21 @@ def quantise_layer(linear: nn.Linear, inputs: Tensor, class_token: bool = True) 
     # With a floor, since an input that is quiet here may be loud in the next image.
     loudness, strength = (spread + 0.1 * spread.mean() + 1e-9 for spread in spreads)
     gains = strength ** (1 - _EVENING) / loudness**_EVENING
+    rows = (inputs - mean) * gains
+    below, above = rows.amin(dim=1).clamp(max=-1e-6), rows.amax(dim=1).clamp(min=1e-6)
+    if not per_token:
+        below, above = below.min(), above.max()
+        gains = gains * TOP_LEVEL / (above - below)
     weight = linear.weight / gains
     steps = weight.abs().amax(dim=1).clamp(min=1e-12) / _LARGEST_WEIGHT
     return {
-        "whole": _rounded(weight / steps[:, None], (inputs - mean) * gains),
+        "whole": _rounded(weight / steps[:, None], rows),
         "steps": steps,
         "bias": linear.weight @ mean + linear.bias,
         "gains": gains,
         "shifts": -mean * gains,
+        "zero": (TOP_LEVEL * below / (below - above)).median().round().clamp(1, TOP_LEVEL - 1),
+        "per_token": torch.tensor(per_token),
     }
 
 

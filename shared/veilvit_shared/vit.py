@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from veilvit_shared.merging import merge
 from veilvit_shared.messages import NetworkSpec
 from veilvit_shared.network import TileNetwork
 
@@ -47,14 +46,10 @@ class Vit(TileNetwork):
         return torch.cat([prefix.expand(len(tiles), -1, -1), tokens], dim=1)
 
     def run(self, tokens: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
-        sizes = None  # how many tiles each token stands for, once any are merged
         for number in range(self.spec.depth)[start:stop]:
             block: Any = self.blocks[number]
             only_class = number == self.spec.depth - 1 and self.spec.pooling == "token"
-            tokens, keys = _attend(block, tokens, sizes, only_class)
-            if number in self.thinning and not only_class:
-                count = tokens.shape[1] - self.prefix_tokens - self.thinning[number]
-                tokens, sizes = merge(tokens, sizes, keys.mean(dim=1), self.prefix_tokens, count)
+            tokens = _attend(block, tokens, only_class)
             tokens = tokens + block.ls2(block.mlp(block.norm2(tokens)))
         return tokens
 
@@ -70,15 +65,20 @@ class Vit(TileNetwork):
         return math.ceil(share * self.spec.tiles)
 
 
-def _attend(
-    block: Any, tokens: Tensor, sizes: Tensor | None, only_class: bool
-) -> tuple[Tensor, Tensor]:
-    """The first half of timm's block, and its keys (images, heads, tokens, width)."""
+def _attend(block: Any, tokens: Tensor, only_class: bool) -> Tensor:
+    """The first half of timm's block."""
     attention = block.attn
     projected = attention.qkv(block.norm1(tokens)).unflatten(2, (3, attention.num_heads, -1))
-    queries, keys, values = projected.permute(2, 0, 3, 1, 4)
+    heads = projected.permute(2, 0, 3, 1, 4)
+    # On a processor, the fused kernel gains nothing from bf16.
+    unfused = tokens.is_cpu and torch.is_autocast_enabled("cpu")
+    if unfused:
+        heads = heads.to(torch.bfloat16, copy=True, memory_format=torch.contiguous_format)
+    queries, keys, values = heads
     if only_class:
         tokens, queries = tokens[:, :1], queries[:, :, :1]
-    weights = None if sizes is None else sizes.log().mT[:, None].to(queries.dtype)
-    mixed = functional.scaled_dot_product_attention(queries, keys, values, weights)
-    return tokens + block.ls1(attention.proj(mixed.transpose(1, 2).flatten(2))), keys
+    if unfused:
+        mixed = (attention.scale * queries @ keys.mT).softmax(dim=-1) @ values
+    else:
+        mixed = functional.scaled_dot_product_attention(queries, keys, values)
+    return tokens + block.ls1(attention.proj(mixed.transpose(1, 2).flatten(2)))
