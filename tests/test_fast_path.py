@@ -11,8 +11,10 @@ from skimage import data
 
 from parties import NETWORK, TINY
 from veilvit_owner.checkpoints import find_checkpoint, plain_weights
-from veilvit_server.fast_path import Runner, calibrate_and_choose
+from veilvit_server import runner
+from veilvit_server.fast_path import calibrate_and_choose
 from veilvit_server.glance import fit_glance, leads, places_to_see
+from veilvit_server.runner import Pass, Runner
 from veilvit_shared import quantising
 from veilvit_shared.architectures import build_network
 from veilvit_shared.closed_form import calibrating_scale, ridge
@@ -68,8 +70,8 @@ def test_an_int8_layer_is_close_for_each_token_whatever_its_neighbours(
 @pytest.mark.parametrize("precision", ["int8", "int8+bf16"])
 def test_an_answer_does_not_depend_on_its_batch(network, examples, precision):
     int8, hardware = quantise(network, examples), replace(CPU, bf16=True)
-    lead = leads(Runner(network, {}, Serving(), CPU).glance_at(examples.tiles[:8], 12))
-    glance = Glance(tiles=12, least_lead=np.median(lead), answered=0.5)
+    lead = leads(Pass(network, {}, "fp32", CPU)(examples.tiles[:8], 12))
+    glance = Glance(tiles=12, precision=precision, least_lead=np.median(lead), answered=0.5)
     runner = Runner(network, int8, Serving(precision=precision, glance=glance), hardware)
     photos, glaring = examples.tiles[:8], np.full((7, 25, 768), 255, np.uint8)
     for photo, beside_photos in zip(photos[:, None], runner(photos), strict=True):
@@ -78,10 +80,14 @@ def test_an_answer_does_not_depend_on_its_batch(network, examples, precision):
 
 
 def test_only_a_clear_glance_is_the_answer(network, examples):
-    tiles, plain = examples.tiles[:9], Runner(network, {}, Serving(), CPU)
-    whole, glanced = plain(tiles), plain.glance_at(tiles, 12)
+    tiles, plain = examples.tiles[:9], Pass(network, {}, "fp32", CPU)
+    whole, glanced = plain(tiles), plain(tiles, 12)
     assert (abs(whole - glanced).max(axis=1) > 1e-3).all()
-    serving = Serving(glance=Glance(tiles=12, least_lead=np.median(leads(glanced)), answered=0.5))
+    serving = Serving(
+        glance=Glance(
+            tiles=12, precision="fp32", least_lead=np.median(leads(glanced)), answered=0.5
+        )
+    )
     expected, clearest = whole.copy(), leads(glanced).argsort()[-4:]
     expected[clearest] = glanced[clearest]
     np.testing.assert_allclose(Runner(network, {}, serving, CPU)(tiles), expected, atol=1e-4)
@@ -93,8 +99,8 @@ def test_a_glance_at_every_tile_changes_nothing(examples):
     spec = SPEC.model_copy(update={"tiles": 196, "positions": "per_tile"})
     network = build_network(spec, plain_weights(find_checkpoint(TINY), spec))
     network.head.reset_parameters()
-    runner, tiles = Runner(network, {}, Serving(), CPU), examples.tiles[:8].reshape(1, 200, 768)
-    np.testing.assert_allclose(runner.glance_at(tiles[:, 4:], 196), runner(tiles[:, 4:]), atol=1e-3)
+    runner, tiles = Pass(network, {}, "fp32", CPU), examples.tiles[:8].reshape(1, 200, 768)
+    np.testing.assert_allclose(runner(tiles[:, 4:], 196), runner(tiles[:, 4:]), atol=1e-3)
 
 
 @given(st.integers(0, 2**31), st.integers(1, 30))
@@ -112,9 +118,9 @@ def test_a_glance_sees_the_same_tiles_under_any_key(seed, count):
 def test_a_glance_must_lead_by_more_than_any_that_missed():
     glanced = np.float32([[lead, 0] for lead in range(1, 101)])
     wanted = np.zeros(100, np.intp)
-    assert 0 < fit_glance(5, glanced, wanted).least_lead < 60
+    assert 0 < fit_glance(5, "fp32", glanced, wanted).least_lead < 60
     wanted[79] = 1
-    missed = fit_glance(5, glanced, wanted)
+    missed = fit_glance(5, "fp32", glanced, wanted)
     assert missed.least_lead >= 80 and missed.answered <= 0.2
 
 
@@ -130,11 +136,24 @@ def test_a_precision_that_disagrees_is_passed_over(network, examples, monkeypatc
     assert calibrate_and_choose(network, examples, examples, CPU, 1) == (Serving(), {})
 
 
-def test_a_glance_that_tells_too_little_is_passed_over(network, examples, monkeypatch):
-    def blind(runner, tiles, count):
-        return np.float32([[9, 0]] * len(tiles))
+def test_a_glance_may_take_a_precision_that_near_ties_rule_out(network, examples, monkeypatch):
+    exact = Pass(network, {}, "fp32", CPU)
+    lead, run = leads(exact(examples.tiles)), Pass.__call__
 
-    monkeypatch.setattr(Runner, "glance_at", blind)
+    def turning_the_closest(self, tiles, seen=None):
+        logits = run(self, tiles, seen)
+        if any(isinstance(layer, Int8Linear) for layer in self._network.modules()):
+            closest = examples.tiles[lead.argsort()[:3]]
+            logits[(tiles[:, None] == closest).all(axis=(2, 3)).any(axis=1)] *= -0.01
+        return logits
+
+    monkeypatch.setattr(Pass, "__call__", turning_the_closest)
+    serving, int8 = calibrate_and_choose(network, examples, examples, CPU, 0.5)
+    assert (serving.precision, serving.glance.precision, bool(int8)) == ("fp32", "int8", True)
+
+
+def test_a_glance_that_tells_too_little_is_passed_over(network, examples, monkeypatch):
+    monkeypatch.setattr(runner, "places_to_see", lambda tiles, _: np.zeros((len(tiles), 0), int))
     assert str(calibrate_and_choose(network, examples, examples, FP32, 0.5)[0]) == "fp32"
 
 

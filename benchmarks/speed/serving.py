@@ -68,7 +68,7 @@ def measure(bench: Bench) -> None:
                 model = owner.status(names[backbone, scheme])
                 serving = model.versions[-1].serving
                 compare(f"{backbone}, {scheme} ({serving})", "/s", rates, their_rates)
-                peak = peaks[serving.precision.partition("+")[0]]
+                peak = peaks[(serving.glance or serving).precision.partition("+")[0]]
                 print(
                     f"  {np.median(rates) * operations(model) / peak:.0%} of the peak; agreement "
                     f"{serving.agreement:.3f} on validation and {agreements[scheme]:.3f} on "

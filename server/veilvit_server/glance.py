@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from veilvit_shared.closed_form import calibrating_scale
 from veilvit_shared.examples import Indices
-from veilvit_shared.messages import Glance, NetworkSpec
+from veilvit_shared.messages import Glance, NetworkSpec, ServedPrecision
 from veilvit_shared.network import Logits
 
 # Fewer validation images can't show how the glance does, least of all on a rare class.
@@ -33,11 +33,15 @@ def leads(logits: Logits) -> Logits:
     return first - second
 
 
-def fit_glance(tiles: int, glanced: Logits, wanted: NDArray[np.intp]) -> Glance:
+def fit_glance(
+    tiles: int, precision: ServedPrecision, glanced: Logits, wanted: NDArray[np.intp]
+) -> Glance:
     """Ask for long odds, and for more of a lead than any glance had that missed `wanted`.
 
     The misses alone would be too few to go by.
     """
     lead, scale = leads(glanced), calibrating_scale(torch.tensor(glanced), torch.tensor(wanted))
     least = lead[glanced.argmax(axis=1) != wanted].max(initial=math.log(_LEAST_ODDS) / scale)
-    return Glance(tiles=tiles, least_lead=least, answered=np.mean(lead > least))
+    return Glance(
+        tiles=tiles, precision=precision, least_lead=least, answered=np.mean(lead > least)
+    )

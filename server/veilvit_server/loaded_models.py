@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from safetensors.torch import load_file
 
-from veilvit_server.fast_path import Runner
+from veilvit_server.runner import Runner
 from veilvit_server.storage import Storage
 from veilvit_shared.architectures import build_network, weights_bytes
 from veilvit_shared.errors import BusyError
@@ -61,6 +61,8 @@ class LoadedModels:
 
     def _load(self, model: Servable) -> Runner:
         size = weights_bytes(model.spec)
+        if model.int8_file and model.serving.precision == "fp32":
+            size += size // 4  # its glance has weights of its own
         with self._lock:
             while self._loaded and size + sum(s for _, s in self._loaded.values()) > self._budget:
                 self._loaded.popitem(last=False)

@@ -172,6 +172,7 @@ class Glance(Message):
     """A first look at some of a query's tiles. It is the answer if its top class leads clearly."""
 
     tiles: int = Field(ge=1)
+    precision: ServedPrecision
     least_lead: float  # over the second class, in logits
     answered: Share  # of the validation images
 

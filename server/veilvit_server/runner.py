@@ -1,0 +1,51 @@
+"""Running a model in the way that `fast_path` chose for it."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from veilvit_server.glance import leads, places_to_see
+from veilvit_shared.hardware import Hardware
+from veilvit_shared.int8 import with_int8
+from veilvit_shared.messages import ServedPrecision, Serving
+from veilvit_shared.network import Logits, TileNetwork, Weights
+
+
+class Pass:
+    """A network in one precision. What this machine lacks of that, it does in fp32."""
+
+    def __init__(
+        self, network: TileNetwork, int8: Weights, precision: ServedPrecision, hardware: Hardware
+    ) -> None:
+        usable = "int8" in precision and hardware.int8
+        self._network = with_int8(network, int8 if usable else {})
+        self._hardware = dataclasses.replace(hardware, bf16="bf16" in precision and hardware.bf16)
+        for layer in self._network.modules():
+            if self._hardware.bf16 and isinstance(layer, torch.nn.Linear):
+                layer.bfloat16()  # or autocast would do it for every batch
+        self._network.to(hardware.device)
+
+    def __call__(self, tiles: NDArray[np.uint8], seen: int | None = None) -> Logits:
+        """With `seen`, a glance at that many tiles."""
+        places = None if seen is None else places_to_see(tiles, seen)
+        return self._network.logits(tiles, self._hardware, places)
+
+
+class Runner:
+    def __init__(
+        self, network: TileNetwork, int8: Weights, serving: Serving, hardware: Hardware
+    ) -> None:
+        self._glance = None if hardware.exact else serving.glance
+        self._first = self._whole = Pass(network, int8, serving.precision, hardware)
+        if self._glance and self._glance.precision != serving.precision:
+            self._first = Pass(network, int8, self._glance.precision, hardware)
+
+    def __call__(self, tiles: NDArray[np.uint8]) -> Logits:
+        if self._glance is None:
+            return self._whole(tiles)
+        logits = self._first(tiles, self._glance.tiles)
+        if (unclear := leads(logits) <= self._glance.least_lead).any():
+            logits[unclear] = self._whole(tiles[unclear])
+        return logits
