@@ -46,7 +46,8 @@ class Engine:
         self._changed = threading.Condition()
         self._closed = False
         self._threads = [
-            threading.Thread(target=self._work, daemon=True) for _ in range(self._lanes)
+            threading.Thread(target=self._work, args=[lane == 0], daemon=True)
+            for lane in range(self._lanes)
         ]
         for thread in self._threads:
             thread.start()
@@ -70,17 +71,23 @@ class Engine:
         for thread in self._threads:
             thread.join()
 
-    def _work(self) -> None:
-        threads = 0
+    def _work(self, first: bool) -> None:
+        def has_work() -> bool:
+            # Only the first lane starts alone. OpenMP is slow to wake when two hold every core.
+            called = first or self._free_lanes < self._lanes
+            return bool(self._waiting and self._free_lanes and called)
+
+        threads = torch.get_num_threads()
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._closed or (self._waiting and self._free_lanes))
+                self._changed.wait_for(lambda: self._closed or has_work())
                 if self._closed:
                     return
                 batch = self._take_batch()
                 alone = not self._waiting and self._free_lanes == self._lanes
                 lanes = self._lanes if alone else 1
                 self._free_lanes -= lanes
+                self._changed.notify_all()
             if threads != (wanted := self._cores * lanes // self._lanes):
                 torch.set_num_threads(threads := wanted)  # for this thread alone
             try:

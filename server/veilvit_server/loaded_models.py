@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Container
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from safetensors.torch import load_file
@@ -51,8 +52,9 @@ class LoadedModels:
     def get(self, model: Servable) -> Runner:
         if runner := self.peek(model):
             return runner
-        with self._loading:
-            return self.peek(model) or self._load(model)
+        with self._loading, ThreadPoolExecutor(1) as loader:
+            # Its OpenMP threads end with it. Left idle, they would slow the engine's.
+            return self.peek(model) or loader.submit(self._load, model).result()
 
     def keep_only(self, files: Container[str]) -> None:
         with self._lock:
