@@ -131,7 +131,7 @@ def _agreement(owner: Owner, client: Client, photos: list[Path]) -> float:
 def _best_baselines(stack: ExitStack, backbone: str, pixels: list[np.ndarray]) -> tuple[Ask, Ask]:
     """LitServe with its best settings for 8 clients, and with those for one."""
     cores, fused, rates = torch.get_num_threads(), fused_is_faster(backbone, "serve"), {}
-    for workers, batch in ((1, 8), (cores, 4), (cores, 1), (1, 1)):
+    for workers, batch in ((1, 8), (cores, 4), (cores, 2), (cores, 1), (1, 1)):
         ask = stack.enter_context(_litserve(backbone, workers, batch, fused, pixels))
         rates[ask] = throughput(ask, 64)
         print(f"  LitServe, {workers} workers, batches of {batch}: {rates[ask]:.1f}/s", flush=True)

@@ -31,9 +31,10 @@ class Int8Linear(nn.Module):
         per_token: Tensor,
     ) -> None:
         super().__init__()
-        self._zero, self._per_token, self._bias = float(zero), bool(per_token), bias
-        # Levels are cut off, not rounded, hence each 0.5.
-        self._gains, self._shifts = gains, shifts if per_token else shifts + zero + 0.5
+        self._per_token, self._bias = bool(per_token), bias
+        self._below, self._above = -zero, TOP_LEVEL - zero
+        self._start = zero + 0.5  # levels are cut off, not rounded
+        self._gains, self._shifts = gains, shifts if per_token else shifts + self._start
         offsets = -zero * whole.sum(dim=1) * steps + (0 if per_token else bias)
         packed = torch.ops.onednn.qlinear_prepack(whole, None)
         self._weights = (packed, steps, torch.zeros(len(whole), dtype=torch.long), offsets)
@@ -43,10 +44,10 @@ class Int8Linear(nn.Module):
         if not self._per_token:
             return self._product(rows.clamp_(0, TOP_LEVEL))
         step = torch.maximum(
-            rows.amax(dim=-1, keepdim=True) / (TOP_LEVEL - self._zero),
-            rows.amin(dim=-1, keepdim=True) / -self._zero,
+            rows.amax(dim=-1, keepdim=True).div_(self._above),
+            rows.amin(dim=-1, keepdim=True).div_(self._below),
         ).clamp_(min=1e-6)
-        product = self._product(rows.div_(step).add_(self._zero + 0.5))
+        product = self._product(torch.addcdiv(self._start, rows, step, out=rows))
         return torch.addcmul(self._bias, product, step, out=product)
 
     def _product(self, levels: Tensor) -> Tensor:
