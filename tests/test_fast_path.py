@@ -125,15 +125,17 @@ def test_a_glance_must_lead_by_more_than_any_that_missed():
 
 
 def test_a_model_that_agrees_is_served_in_int8(network, examples):
-    serving, int8 = calibrate_and_choose(network, examples, examples, CPU, 0.5)
+    int8 = quantise(network, examples)
     assert len(int8) == 12 * 4 * 7
+    serving = calibrate_and_choose(network, int8, examples, examples, CPU, 0.5)
     assert (str(serving), serving.agreement >= 0.99) == ("int8 with a glance", True)
     assert (serving.glance.tiles, serving.glance.answered > 0.6) == (13, True)
 
 
 def test_a_precision_that_disagrees_is_passed_over(network, examples, monkeypatch):
     monkeypatch.setattr(quantising, "_LARGEST_WEIGHT", 1)  # three levels are far too few
-    assert calibrate_and_choose(network, examples, examples, CPU, 1) == (Serving(), {})
+    int8 = quantise(network, examples)
+    assert calibrate_and_choose(network, int8, examples, examples, CPU, 1) == Serving()
 
 
 def test_a_glance_may_take_a_precision_that_near_ties_rule_out(network, examples, monkeypatch):
@@ -148,19 +150,25 @@ def test_a_glance_may_take_a_precision_that_near_ties_rule_out(network, examples
         return logits
 
     monkeypatch.setattr(Pass, "__call__", turning_the_closest)
-    serving, int8 = calibrate_and_choose(network, examples, examples, CPU, 0.5)
-    assert (serving.precision, serving.glance.precision, bool(int8)) == ("fp32", "int8", True)
+    serving = calibrate_and_choose(
+        network, quantise(network, examples), examples, examples, CPU, 0.5
+    )
+    assert (serving.precision, serving.glance.precision, serving.needs_int8) == (
+        "fp32",
+        "int8",
+        True,
+    )
 
 
 def test_a_glance_that_tells_too_little_is_passed_over(network, examples, monkeypatch):
     monkeypatch.setattr(runner, "places_to_see", lambda tiles, _: np.zeros((len(tiles), 0), int))
-    assert str(calibrate_and_choose(network, examples, examples, FP32, 0.5)[0]) == "fp32"
+    assert str(calibrate_and_choose(network, {}, examples, examples, FP32, 0.5)) == "fp32"
 
 
 def test_a_class_that_validation_hardly_has_rules_out_a_glance(network, examples):
     fewer = np.flatnonzero(examples.labels == 0).repeat(2).tolist() + [1] * 9
     validation = Examples(examples.tiles[fewer], examples.labels[fewer])
-    assert str(calibrate_and_choose(network, examples, validation, FP32, 0.5)[0]) == "fp32"
+    assert str(calibrate_and_choose(network, {}, examples, validation, FP32, 0.5)) == "fp32"
 
 
 @pytest.mark.parametrize("too_sure", [0.2, 1, 5])

@@ -11,8 +11,10 @@ from veilvit_shared import hardware
 from veilvit_shared.architectures import build_network
 from veilvit_shared.errors import TrainingError
 from veilvit_shared.examples import Examples, class_by_class
+from veilvit_shared.int8 import with_int8
 from veilvit_shared.messages import EpochResult, NetworkSpec, Progress, Recipe
 from veilvit_shared.network import scale
+from veilvit_shared.quantising import quantise
 from veilvit_shared.training import StoppedError, Watcher, fine_tune
 
 SPEC = NetworkSpec(**NETWORK)
@@ -95,15 +97,18 @@ def test_a_run_that_resumes_ends_with_the_same_weights(network, stop_after):
     torch.testing.assert_close(resumed.state_dict(), network.state_dict(), rtol=0, atol=1e-7)
 
 
-def test_frozen_blocks_stay_as_they_are_and_their_cache_is_true(network):
+@pytest.mark.parametrize("in_int8", sorted({False, hardware.choose_hardware().int8}))
+def test_frozen_blocks_stay_as_they_are_and_validation_is_true(network, in_int8):
     examples, before = noise(20), fresh_network().state_dict()
     recipe = Recipe(epochs=2, batch_size=20, tile_keep=0.5, frozen_blocks=11)
-    progress = fine_tune(network, examples, examples, recipe, FP32)
+    int8 = quantise(network, examples, 11) if in_int8 else {}
+    progress = fine_tune(network, examples, examples, recipe, FP32, int8=int8)
     after = network.cpu().state_dict()
     trained = {name for name in before if name.startswith(("blocks.11.", "norm.", "head."))}
     assert {name for name in before if not torch.equal(before[name], after[name])} == trained
     network.to(FP32.device)
-    assert loss_on(network, examples) == pytest.approx(progress.best.validation_loss, abs=0.005)
+    scored = with_int8(network, int8)
+    assert loss_on(scored, examples) == pytest.approx(progress.best.validation_loss, abs=0.005)
 
 
 def test_a_shared_position_row_makes_order_meaningless(network):

@@ -1,6 +1,5 @@
 """Choosing the fastest way to run a model that still gives its fp32 answers."""
 
-
 import numpy as np
 import torch
 
@@ -11,7 +10,6 @@ from veilvit_shared.examples import Examples, pieces
 from veilvit_shared.hardware import Hardware
 from veilvit_shared.messages import ServedPrecision, Serving
 from veilvit_shared.network import Logits, TileNetwork, Weights
-from veilvit_shared.quantising import quantise
 
 LEAST_AGREEMENT, MOST_ACCURACY_LOST = 0.99, 0.005
 # Fewer images can't show 99%, so training images make up the number.
@@ -21,11 +19,16 @@ _MOST_WORK_LEFT = 0.85  # by a glance, which must be worth the longer wait of un
 
 
 def calibrate_and_choose(
-    network: TileNetwork, train: Examples, validation: Examples, hardware: Hardware, share: float
-) -> tuple[Serving, Weights]:
+    network: TileNetwork,
+    int8: Weights,
+    train: Examples,
+    validation: Examples,
+    hardware: Hardware,
+    share: float,
+) -> Serving:
     """Scale the head so that confidence fits the validation set, then choose how to serve.
 
-    Training saw this `share` of the tiles at a time. It also returns the int8 layers, if any.
+    Training saw this `share` of the tiles at a time.
     """
     labels, precisions = validation.labels[:_MOST_IMAGES], _precisions(hardware)
     count = len(labels)
@@ -50,7 +53,6 @@ def calibrate_and_choose(
         agreed = min(agreement(logits), np.mean(given == wanted))
         return bool(agreed >= LEAST_AGREEMENT and lost <= MOST_ACCURACY_LOST)
 
-    int8 = quantise(network, train) if hardware.int8 else {}
     exact = scores("fp32")
     factor = calibrating_scale(torch.tensor(exact[:count]), torch.tensor(labels))
     for parameter in network.head.parameters():
@@ -69,8 +71,7 @@ def calibrate_and_choose(
         worthwhile = tiles / network.spec.tiles + 1 - glance.answered <= _MOST_WORK_LEFT
         if worthwhile and stays_right(served) and _moved(exact, served) <= _MOST_CONFIDENCE_MOVED:
             serving = Serving(precision=precision, glance=glance, agreement=agreement(served))
-    fastest = serving.glance.precision if serving.glance else precision
-    return serving, int8 if "int8" in fastest else {}
+    return serving
 
 
 def _moved(exact: Logits, served: Logits) -> float:

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from veilvit_server.glance import leads, places_to_see
 from veilvit_shared.hardware import Hardware
@@ -22,9 +23,9 @@ class Pass:
         usable = "int8" in precision and hardware.int8
         self._network = with_int8(network, int8 if usable else {})
         self._hardware = dataclasses.replace(hardware, bf16="bf16" in precision and hardware.bf16)
-        for layer in self._network.modules():
-            if self._hardware.bf16 and isinstance(layer, torch.nn.Linear):
-                layer.bfloat16()  # or autocast would do it for every batch
+        for name, layer in list(self._network.named_modules()):
+            if isinstance(layer, nn.Linear):
+                self._network.set_submodule(name, _at_its_fastest(layer, self._hardware))
         self._network.to(hardware.device)
 
     def __call__(self, tiles: NDArray[np.uint8], seen: int | None = None) -> Logits:
@@ -49,3 +50,20 @@ class Runner:
         if (unclear := leads(logits) <= self._glance.least_lead).any():
             logits[unclear] = self._whole(tiles[unclear])
         return logits
+
+
+class _OneDnnLinear(nn.Module):
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")
+
+
+def _at_its_fastest(layer: nn.Linear, hardware: Hardware) -> nn.Module:
+    if hardware.bf16:
+        return layer.bfloat16()  # or autocast would do it for every batch
+    # torch's own fp32 leaves AVX-512 unused on AMD's processors.
+    wide = hardware.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return _OneDnnLinear(layer) if wide else layer

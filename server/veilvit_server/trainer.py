@@ -26,6 +26,7 @@ from veilvit_shared.errors import NotFoundError, TrainingError
 from veilvit_shared.hardware import choose_hardware
 from veilvit_shared.messages import SPLITS, Progress
 from veilvit_shared.network import Weights
+from veilvit_shared.quantising import quantise
 from veilvit_shared.team import Team
 from veilvit_shared.training import StoppedError, Watcher, fine_tune
 
@@ -100,17 +101,23 @@ class Trainer:
             )
             network = build_network(lease.network, load_weights(storage, lease.base_file))
             recipe = lease.request.recipe
-            progress = fine_tune(network, train, validation, recipe, hardware, keeper, self._team)
+            stem = quantise(network, train, recipe.frozen_blocks) if hardware.int8 else {}
+            progress = fine_tune(
+                network, train, validation, recipe, hardware, keeper, self._team, stem
+            )
             if not self._team.leads:
                 return
-            serving, int8 = calibrate_and_choose(
-                network, train, validation, hardware, recipe.tile_keep
+            int8 = quantise(network, train, done=stem) if hardware.int8 else {}
+            serving = calibrate_and_choose(
+                network, int8, train, validation, hardware, recipe.tile_keep
             )
         with storage.scratch_file() as path, storage.scratch_file() as int8_path:
             save_file(network.state_dict(), path)
             save_file(int8, int8_path)
             images = len(train.labels) + len(validation.labels)
-            self._queue.publish(lease, path, int8_path if int8 else None, progress, serving, images)
+            self._queue.publish(
+                lease, path, int8_path if serving.needs_int8 else None, progress, serving, images
+            )
 
 
 class _Keeper(Watcher):
@@ -121,7 +128,6 @@ class _Keeper(Watcher):
     ) -> None:
         self._queue, self._lease, self._storage = queue, lease, storage
         self._settings, self._leads = settings, team.leads
-        self.scratch = storage.scratch
         self._progress: Progress | None = None
         self._saved = time.monotonic()
         self._ended = threading.Event()

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from veilvit_shared.hardware import Hardware
-from veilvit_shared.network import TileNetwork, scale
+from veilvit_shared.network import TileNetwork, as_input
 
 Indices = NDArray[np.intp]
 
@@ -59,52 +59,16 @@ class RowFile:
 
 
 class Tokens:
-    """What the first trained block is given for each image.
-
-    Uploaded images never change, so what frozen blocks make of them is kept in `cache`.
-    """
+    """What the first trained block is given for each image."""
 
     def __init__(
-        self,
-        examples: Examples,
-        network: TileNetwork,
-        frozen_blocks: int,
-        hardware: Hardware,
-        cache: IO[bytes] | None,
+        self, examples: Examples, network: TileNetwork, frozen_blocks: int, hardware: Hardware
     ) -> None:
         self.labels = torch.tensor(examples.labels, device=hardware.device)
         self._tiles, self._network, self._frozen = examples.tiles, network, frozen_blocks
-        self._device, self._batch = hardware.device, hardware.query_batch
-        shape = (network.prefix_tokens + network.spec.tiles, network.head.in_features)
-        self._cache = RowFile(cache, shape, np.int16) if cache else None
-        self._cached = np.zeros(len(examples.labels), bool)
+        self._device = hardware.device
 
     def __call__(self, images: Indices, places: Indices | None = None) -> Tensor:
-        """With `places` (images, some tiles), only those tiles' tokens and the prefix."""
-        rows = np.arange(len(images))[:, None]
-        if not self._frozen:
-            if places is None:
-                return self._network.embed(self._scaled(self._tiles[images]))
-            tiles = self._scaled(self._tiles[images][rows, places])
-            return self._network.embed(tiles, torch.tensor(places, device=self._device))
-        tokens, prefix = self._frozen_output(images), self._network.prefix_tokens
-        if places is None:
-            return tokens
-        some = tokens[torch.from_numpy(rows), torch.from_numpy(prefix + places)]
-        return torch.cat([tokens[:, :prefix], some], dim=1)
-
-    def _frozen_output(self, images: Indices) -> Tensor:
-        if self._cache is None:
-            return self._through_frozen_blocks(images)
-        for new in pieces(images[~self._cached[images]], self._batch):
-            self._cache[new] = self._through_frozen_blocks(new).bfloat16().view(torch.int16).numpy()
-            self._cached[new] = True
-        return torch.from_numpy(self._cache[images]).view(torch.bfloat16).float()
-
-    @torch.no_grad()
-    def _through_frozen_blocks(self, images: Indices) -> Tensor:
-        embedded = self._network.embed(self._scaled(self._tiles[images]))
-        return self._network.run(embedded, stop=self._frozen)
-
-    def _scaled(self, tiles: NDArray[np.uint8]) -> Tensor:
-        return scale(torch.from_numpy(tiles).to(self._device))
+        """With `places` (images, some tiles), from those tiles alone."""
+        tokens = self._network.embed(*as_input(self._tiles[images], places, self._device))
+        return self._network.run(tokens, stop=self._frozen)

@@ -184,6 +184,10 @@ class Serving(Message):
     glance: Glance | None = None
     agreement: Share = 1
 
+    @property
+    def needs_int8(self) -> bool:
+        return "int8" in (self.glance or self).precision  # a glance is never the more precise
+
     def __str__(self) -> str:
         return self.precision + " with a glance" * bool(self.glance)
 

@@ -21,6 +21,16 @@ def scale(tiles: Tensor) -> Tensor:
     return tiles / 127.5 - 1
 
 
+def as_input(
+    tiles: NDArray[np.uint8], places: NDArray[np.intp] | None, device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """`embed`'s arguments, for all the tiles or those at `places` (images, some tiles)."""
+    if places is None:
+        return scale(torch.tensor(tiles, device=device)), None
+    some = tiles[np.arange(len(tiles))[:, None], places]
+    return scale(torch.tensor(some, device=device)), torch.tensor(places, device=device)
+
+
 def on_a_grid(tiles: Tensor) -> Tensor:
     """(images, tiles, values) side by side in reading order, as (images, 3, rows, columns)."""
     grid, side = math.isqrt(tiles.shape[1]), math.isqrt(tiles.shape[2] // 3)
@@ -72,10 +82,5 @@ class TileNetwork(nn.Module, ABC):
         self, tiles: NDArray[np.uint8], hardware: Hardware, places: NDArray[np.intp] | None = None
     ) -> Logits:
         """With `places` (images, some tiles), from those tiles alone."""
-        where = None
-        if places is not None:
-            tiles = tiles[np.arange(len(tiles))[:, None], places]
-            where = torch.tensor(places, device=hardware.device)
         with torch.inference_mode(), hardware.autocast():
-            scaled = scale(torch.tensor(tiles, device=hardware.device))
-            return self(scaled, where).float().cpu().numpy()
+            return self(*as_input(tiles, places, hardware.device)).float().cpu().numpy()

@@ -23,9 +23,11 @@ _AFTER_A_NORM = ("qkv", "fc1")  # their tokens are alike in size, so one scale s
 
 
 @torch.no_grad()
-def quantise(network: TileNetwork, examples: Examples, blocks: int | None = None) -> Weights:
-    """The linear layers of the first `blocks`, for `with_int8`."""
-    layers: Weights = {}
+def quantise(
+    network: TileNetwork, examples: Examples, blocks: int | None = None, done: Weights | None = None
+) -> Weights:
+    """The linear layers of the first `blocks`, for `with_int8`. Those in `done` are kept."""
+    layers = dict(done or {})
     sample = examples.tiles[np.arange(min(_SAMPLE_IMAGES, len(examples.labels)))]
     tokens = network.embed(scale(torch.tensor(sample)))
     for number, block in enumerate(network.block_names()[:blocks]):
@@ -37,7 +39,7 @@ def quantise(network: TileNetwork, examples: Examples, blocks: int | None = None
                 parts = quantise_layer(linear, inputs[0], per_token, bool(network.prefix_tokens))
                 layers.update({f"{name}.{part}": tensor for part, tensor in parts.items()})
 
-            if isinstance(layer, nn.Linear):
+            if isinstance(layer, nn.Linear) and f"{name}.whole" not in layers:
                 hooks.append(layer.register_forward_pre_hook(watch))
         try:
             tokens = network.run(tokens, number, number + 1)

@@ -5,10 +5,8 @@ from a checkpoint, or that is spread over a team, takes the same steps as any ot
 """
 
 import math
-import tempfile
 import time
-from contextlib import ExitStack, nullcontext
-from pathlib import Path
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -24,13 +22,10 @@ from veilvit_shared.int8 import with_int8
 from veilvit_shared.messages import EpochResult, Progress, Recipe
 from veilvit_shared.network import TileNetwork, Weights
 from veilvit_shared.optimiser import Optimiser
-from veilvit_shared.quantising import quantise
 from veilvit_shared.team import Team
-from veilvit_shared.vit import Vit
 
 _HEAD_START_IMAGES = (320, 2048)  # at least and at most
 _HEAD_START_A_CLASS = 16
-_IMAGES_WORTH_QUANTISING = 400
 
 
 class StoppedError(Exception):
@@ -39,8 +34,6 @@ class StoppedError(Exception):
 
 class Watcher:
     """What a run tells, and asks of, whoever started it."""
-
-    scratch: Path | None = None  # for the frozen blocks' cache
 
     def report(self, progress: Progress) -> None:
         pass
@@ -67,25 +60,17 @@ def fine_tune(
     hardware: Hardware,
     watcher: Watcher | None = None,
     team: Team | None = None,
+    int8: Weights | None = None,
 ) -> Progress:
-    """Train `network`, and leave it with the weights of its best epoch."""
+    """Train `network`, and leave it with the weights of its best epoch.
+
+    Frozen blocks run in `int8`, if their layers are given.
+    """
     network.to(hardware.device)
-    # Only a ViT can drop tiles after its frozen blocks. Any other network runs them each time.
-    frozen = recipe.frozen_blocks if isinstance(network, Vit) else 0
-    watcher = watcher or Watcher()
-    stem = network
-    if frozen and hardware.int8 and len(train.labels) >= _IMAGES_WORTH_QUANTISING:
-        stem = with_int8(network, quantise(network, train, frozen))
-    with ExitStack() as files:
-
-        def tokens(examples: Examples) -> Tokens:
-            cache = None
-            if frozen and hardware.device.type == "cpu":  # a GPU outruns the disk
-                cache = files.enter_context(tempfile.TemporaryFile(dir=watcher.scratch))
-            return Tokens(examples, stem, frozen, hardware, cache)
-
-        learner = _Learner(network, tokens(train), frozen)
-        return _Run(learner, tokens(validation), recipe, hardware, watcher, team or Team()).finish()
+    stem, frozen = with_int8(network, int8) if int8 else network, recipe.frozen_blocks
+    learner = _Learner(network, Tokens(train, stem, frozen, hardware), frozen)
+    held_out = Tokens(validation, stem, frozen, hardware)
+    return _Run(learner, held_out, recipe, hardware, watcher or Watcher(), team or Team()).finish()
 
 
 class _Learner(nn.Module):
@@ -156,17 +141,21 @@ class _Run:
         network = self._learner.network
         count = np.clip(_HEAD_START_A_CLASS * network.spec.classes, *_HEAD_START_IMAGES)
         images = class_by_class(self._labels.cpu().numpy())[:count]  # so that rare ones are in it
-        with self._hardware.autocast():
-            features = [
-                self._learner.features(self._learner.tokens(piece))
-                for piece in pieces(images, self._hardware.query_batch)
-            ]
+        whole = len(images) == len(self._labels)
+        random, features = np.random.default_rng([self._recipe.seed, 1]), []
+        for piece in pieces(images, self._piece):
+            # Where it only starts training off, it sees the images as training will.
+            places = (
+                None if whole or not self._recipe.frozen_blocks else self._places(piece, random)
+            )
+            with self._hardware.autocast():
+                features.append(self._learner.features(self._learner.tokens(piece, places)))
         fit = ridge(torch.cat(features), self._labels[images], network.spec.classes)
         factor = calibrating_scale(fit.left_out, self._labels[images])
         head = {"weight": factor * fit.weight, "bias": factor * fit.bias}
         network.head.load_state_dict(head)
         # With very few photos, training can do harm. A head that saw only some would win by luck.
-        if len(images) == len(self._labels):
+        if whole:
             loss = functional.cross_entropy(factor * fit.left_out, self._labels[images])
             self._epoch_loss = loss.item()
             self._end_epoch(0)

@@ -134,7 +134,7 @@ class _Run(Watcher):
     """Keeps one training's checkpoint, and its time over all attempts."""
 
     def __init__(self, result: Path, title: str, reporter: Reporter) -> None:
-        self.result, self.scratch = result, result.parent
+        self.result = result
         self._title, self._reporter = title, reporter
         self._checkpoint = result.with_suffix(".checkpoint")
         self._started = self._saved = 0.0
