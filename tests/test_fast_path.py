@@ -13,7 +13,7 @@ from parties import NETWORK, TINY
 from veilvit_owner.checkpoints import find_checkpoint, plain_weights
 from veilvit_server import runner
 from veilvit_server.fast_path import calibrate_and_choose
-from veilvit_server.glance import fit_glance, leads, places_to_see
+from veilvit_server.glance import lead_for_some_tiles, leads, places_to_see
 from veilvit_server.runner import Pass, Runner
 from veilvit_shared import quantising
 from veilvit_shared.architectures import build_network
@@ -46,7 +46,7 @@ def examples():
 @pytest.fixture
 def network(examples):
     network = build_network(SPEC, plain_weights(find_checkpoint(TINY), SPEC)).requires_grad_(False)
-    features = network.pool(network.run(network.embed(scale(torch.tensor(examples.tiles[:40])))))
+    features = network.features(scale(torch.tensor(examples.tiles[:40])))
     fit = ridge(features, torch.tensor(examples.labels[:40]), 2)
     network.head.load_state_dict({"weight": fit.weight, "bias": fit.bias})
     return network
@@ -95,12 +95,13 @@ def test_only_a_clear_glance_is_the_answer(network, examples):
     np.testing.assert_allclose(exact(tiles), whole, atol=1e-4)
 
 
-def test_a_glance_at_every_tile_changes_nothing(examples):
+def test_a_tile_keeps_its_position_when_it_is_picked_out(examples):
     spec = SPEC.model_copy(update={"tiles": 196, "positions": "per_tile"})
     network = build_network(spec, plain_weights(find_checkpoint(TINY), spec))
     network.head.reset_parameters()
-    runner, tiles = Pass(network, {}, "fp32", CPU), examples.tiles[:8].reshape(1, 200, 768)
-    np.testing.assert_allclose(runner(tiles[:, 4:], 196), runner(tiles[:, 4:]), atol=1e-3)
+    tiles, backwards = examples.tiles[:8].reshape(1, 200, 768)[:, 4:], np.arange(195, -1, -1)
+    picked = network.logits(tiles, FP32, backwards[None])
+    np.testing.assert_allclose(picked, network.logits(tiles, FP32), atol=1e-3)
 
 
 @given(st.integers(0, 2**31), st.integers(1, 30))
@@ -112,16 +113,15 @@ def test_a_glance_sees_the_same_tiles_under_any_key(seed, count):
         places_to_see(t[None], count) for t in (tiles, tiles[blocks][:, values])
     )
     assert len(set(seen)) == count
-    np.testing.assert_array_equal(blocks[seen_with_key], seen)
+    assert set(blocks[seen_with_key]) == set(seen)
 
 
 def test_a_glance_must_lead_by_more_than_any_that_missed():
     glanced = np.float32([[lead, 0] for lead in range(1, 101)])
     wanted = np.zeros(100, np.intp)
-    assert 0 < fit_glance(5, "fp32", glanced, wanted).least_lead < 60
+    assert 0 < lead_for_some_tiles(glanced, wanted) < 60
     wanted[79] = 1
-    missed = fit_glance(5, "fp32", glanced, wanted)
-    assert missed.least_lead >= 80 and missed.answered <= 0.2
+    assert lead_for_some_tiles(glanced, wanted) >= 80
 
 
 def test_a_model_that_agrees_is_served_in_int8(network, examples):
@@ -138,26 +138,23 @@ def test_a_precision_that_disagrees_is_passed_over(network, examples, monkeypatc
     assert calibrate_and_choose(network, int8, examples, examples, CPU, 1) == Serving()
 
 
-def test_a_glance_may_take_a_precision_that_near_ties_rule_out(network, examples, monkeypatch):
-    exact = Pass(network, {}, "fp32", CPU)
-    lead, run = leads(exact(examples.tiles)), Pass.__call__
-
-    def turning_the_closest(self, tiles, seen=None):
-        logits = run(self, tiles, seen)
-        if any(isinstance(layer, Int8Linear) for layer in self._network.modules()):
-            closest = examples.tiles[lead.argsort()[:3]]
-            logits[(tiles[:, None] == closest).all(axis=(2, 3)).any(axis=1)] *= -0.01
-        return logits
-
-    monkeypatch.setattr(Pass, "__call__", turning_the_closest)
-    serving = calibrate_and_choose(
-        network, quantise(network, examples), examples, examples, CPU, 0.5
+def test_a_glance_takes_a_precision_that_near_ties_rule_out(network, examples):
+    """Three validation images lie on the border of the classes, on the side that int8 is not."""
+    int8 = quantise(network, examples)
+    exact, rounded = (
+        Pass(network, int8, precision, CPU)(examples.tiles) @ [1, -1]
+        for precision in ("fp32", "int8")
     )
-    assert (serving.precision, serving.glance.precision, serving.needs_int8) == (
-        "fp32",
-        "int8",
-        True,
-    )
+    border = abs(exact).argmin()
+    network.head.bias[0] -= (exact[border] + rounded[border]) / 2
+    images = [border] * 3 + list(range(100))
+    validation = Examples(examples.tiles[images], examples.labels[images])
+    serving = calibrate_and_choose(network, int8, examples, validation, CPU, 1)
+    assert (str(serving), serving.glance.tiles) == ("fp32 with a glance in int8", 25)
+    served = Runner(network, int8, serving, CPU)(validation.tiles)
+    wanted = network.logits(validation.tiles, FP32)
+    assert serving.needs_int8
+    np.testing.assert_array_equal(served.argmax(axis=1), wanted.argmax(axis=1))
 
 
 def test_a_glance_that_tells_too_little_is_passed_over(network, examples, monkeypatch):

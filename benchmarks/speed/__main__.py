@@ -24,7 +24,9 @@ def main() -> None:
         parser.add_argument(name, type=Path, help="a folder with train and test splits")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--work", type=Path, help="keeps the served models for a later run")
-    parser.add_argument("--training-repeats", type=int, default=1, help="each takes 15 minutes")
+    parser.add_argument(
+        "--training-repeats", type=int, default=1, help="each takes 5 to 15 minutes"
+    )
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work = (given.work or Path(scratch)).absolute()

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import httpx
 import numpy as np
@@ -27,11 +28,12 @@ from veilvit_shared.messages import ModelInfo
 from veilvit_shared.photos import find_photos, read_for, read_photo
 from veilvit_shared.tiling import SCHEMES
 
-CLIENTS, REPEATS, PHOTOS = 8, 3, 150
+CLIENTS, REPEATS, PHOTOS = 8, 5, 150
 Ask = Callable[[int], object]  # queries one of the photos, by its number
+Woken = Callable[[Callable[[Ask], Any]], Any]  # takes a measurement of a baseline
 
 
-def throughput(ask: Ask, count: int = PHOTOS) -> float:
+def throughput(ask: Ask, count: int = 2 * PHOTOS) -> float:
     with ThreadPoolExecutor(CLIENTS) as pool:
         return count / seconds(lambda: list(pool.map(ask, np.arange(count) % PHOTOS)))
 
@@ -60,8 +62,7 @@ def measure(bench: Bench) -> None:
                 latencies(ours[scheme], 2)
             busy, quick = _best_baselines(stack, backbone, pixels)
             runs = [
-                [*(throughput(ours[s], 2 * PHOTOS) for s in SCHEMES), throughput(busy)]
-                for _ in range(REPEATS)
+                [*(throughput(ours[s]) for s in SCHEMES), busy(throughput)] for _ in range(REPEATS)
             ]
             *our_rates, their_rates = np.transpose(runs)
             for scheme, rates in zip(SCHEMES, our_rates, strict=True):
@@ -74,7 +75,7 @@ def measure(bench: Bench) -> None:
                     f"{serving.agreement:.3f} on validation and {agreements[scheme]:.3f} on "
                     f"{len(unseen)} test photos; glance: {serving.glance}"
                 )
-            waits = np.array([[latencies(ours["paper"]), latencies(quick)] for _ in range(REPEATS)])
+            waits = np.array([[latencies(ours["paper"]), quick(latencies)] for _ in range(REPEATS)])
             for column, title in enumerate(("median", "99th percentile")):
                 compare(f"{backbone}, paper, {title}", "ms", *waits[:, :, column].T)
 
@@ -128,20 +129,23 @@ def _agreement(owner: Owner, client: Client, photos: list[Path]) -> float:
     return same / len(photos)
 
 
-def _best_baselines(stack: ExitStack, backbone: str, pixels: list[np.ndarray]) -> tuple[Ask, Ask]:
+def _best_baselines(stack: ExitStack, backbone: str, pixels: list[np.ndarray]) -> list[Woken]:
     """LitServe with its best settings for 8 clients, and with those for one."""
     cores, fused, rates = torch.get_num_threads(), fused_is_faster(backbone, "serve"), {}
     for workers, batch in ((1, 8), (cores, 4), (cores, 2), (cores, 1), (1, 1)):
-        ask = stack.enter_context(_litserve(backbone, workers, batch, fused, pixels))
-        rates[ask] = throughput(ask, 64)
-        print(f"  LitServe, {workers} workers, batches of {batch}: {rates[ask]:.1f}/s", flush=True)
-    return max(rates, key=rates.__getitem__), ask  # a lone query wants all threads, and no wait
+        woken = stack.enter_context(_litserve(backbone, workers, batch, fused, pixels))
+        rates[woken] = woken(lambda ask: throughput(ask, PHOTOS))
+        print(
+            f"  LitServe, {workers} workers, batches of {batch}: {rates[woken]:.1f}/s", flush=True
+        )
+    return [max(rates, key=rates.__getitem__), woken]  # a lone query wants all threads, and no wait
 
 
 @contextmanager
 def _litserve(
     backbone: str, workers: int, batch: int, fused: bool, pixels: list[np.ndarray]
-) -> Iterator[Ask]:
+) -> Iterator[Woken]:
+    """It is paused between measurements, because it polls when idle, which slows all the others."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
@@ -158,11 +162,17 @@ def _litserve(
             return http.get("/health").is_success
         return False
 
+    def woken(measurement: Callable[[Ask], Any]) -> Any:
+        os.killpg(process.pid, signal.SIGCONT)
+        throughput(ask, CLIENTS)
+        result = measurement(ask)
+        os.killpg(process.pid, signal.SIGSTOP)
+        return result
+
     with baseline("serve", backbone, port, workers, batch, fused=fused) as process, http:
         try:
             while process.poll() is None and not is_ready():
                 time.sleep(0.2)
-            throughput(ask, CLIENTS)
-            yield ask
+            yield woken
         finally:
             os.killpg(process.pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Answering clear cases from a share of their tiles, as the model saw them in training."""
+"""Answering clear cases from a share of their tiles, or in a coarser precision."""
 
 import math
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from veilvit_shared.closed_form import calibrating_scale
 from veilvit_shared.examples import Indices
-from veilvit_shared.messages import Glance, NetworkSpec, ServedPrecision
+from veilvit_shared.messages import NetworkSpec
 from veilvit_shared.network import Logits
 
 # Fewer validation images can't show how the glance does, least of all on a rare class.
@@ -24,7 +24,7 @@ def can_be_judged(labels: NDArray[np.int64], spec: NetworkSpec) -> bool:
 def places_to_see(tiles: NDArray[np.uint8], count: int) -> Indices:
     """An even sample from each image's darkest tile to its brightest, which no key changes."""
     by_brightness = tiles.sum(axis=2, dtype=np.uint32).argsort(axis=1, kind="stable")
-    return by_brightness[:, (2 * np.arange(count) + 1) * tiles.shape[1] // (2 * count)]
+    return np.sort(by_brightness[:, (2 * np.arange(count) + 1) * tiles.shape[1] // (2 * count)])
 
 
 def leads(logits: Logits) -> Logits:
@@ -33,15 +33,16 @@ def leads(logits: Logits) -> Logits:
     return first - second
 
 
-def fit_glance(
-    tiles: int, precision: ServedPrecision, glanced: Logits, wanted: NDArray[np.intp]
-) -> Glance:
-    """Ask for long odds, and for more of a lead than any glance had that missed `wanted`.
+def lead_for_some_tiles(glanced: Logits, wanted: NDArray[np.intp]) -> float:
+    """One that gives long odds, and that no glance passed which missed the `wanted` class.
 
     The misses alone would be too few to go by.
     """
-    lead, scale = leads(glanced), calibrating_scale(torch.tensor(glanced), torch.tensor(wanted))
-    least = lead[glanced.argmax(axis=1) != wanted].max(initial=math.log(_LEAST_ODDS) / scale)
-    return Glance(
-        tiles=tiles, precision=precision, least_lead=least, answered=np.mean(lead > least)
-    )
+    scale = calibrating_scale(torch.tensor(glanced), torch.tensor(wanted))
+    missed = leads(glanced)[glanced.argmax(axis=1) != wanted]
+    return float(missed.max(initial=math.log(_LEAST_ODDS) / scale))
+
+
+def lead_for_rounding(rounded: Logits, exact: Logits) -> float:
+    """The most that rounding moved one class against another."""
+    return float(np.ptp(rounded - exact, axis=1).max())

@@ -24,7 +24,7 @@ class Pass:
         self._network = with_int8(network, int8 if usable else {})
         self._hardware = dataclasses.replace(hardware, bf16="bf16" in precision and hardware.bf16)
         for name, layer in list(self._network.named_modules()):
-            if isinstance(layer, nn.Linear):
+            if isinstance(layer, nn.Linear) and layer is not self._network.head:
                 self._network.set_submodule(name, _at_its_fastest(layer, self._hardware))
         self._network.to(hardware.device)
 

@@ -169,7 +169,7 @@ class JobInfo(Message):
 
 
 class Glance(Message):
-    """A first look at some of a query's tiles. It is the answer if its top class leads clearly."""
+    """A quicker first look at a query. It is the answer if its top class leads clearly."""
 
     tiles: int = Field(ge=1)
     precision: ServedPrecision
@@ -189,6 +189,8 @@ class Serving(Message):
         return "int8" in (self.glance or self).precision  # a glance is never the more precise
 
     def __str__(self) -> str:
+        if self.glance and self.glance.precision != self.precision:
+            return f"{self.precision} with a glance in {self.glance.precision}"
         return self.precision + " with a glance" * bool(self.glance)
 
 

@@ -49,7 +49,10 @@ class TileNetwork(nn.Module, ABC):
         self.spec = spec
 
     def forward(self, tiles: Tensor, places: Tensor | None = None) -> Tensor:
-        return self.head(self.pool(self.run(self.embed(tiles, places))))
+        return self.head(self.features(tiles, places))
+
+    def features(self, tiles: Tensor, places: Tensor | None = None) -> Tensor:
+        return self.pool(self.run(self.embed(tiles, places)))
 
     @abstractmethod
     def embed(self, tiles: Tensor, places: Tensor | None = None) -> Tensor:
@@ -82,5 +85,7 @@ class TileNetwork(nn.Module, ABC):
         self, tiles: NDArray[np.uint8], hardware: Hardware, places: NDArray[np.intp] | None = None
     ) -> Logits:
         """With `places` (images, some tiles), from those tiles alone."""
-        with torch.inference_mode(), hardware.autocast():
-            return self(*as_input(tiles, places, hardware.device)).float().cpu().numpy()
+        with torch.inference_mode():
+            with hardware.autocast():
+                features = self.features(*as_input(tiles, places, hardware.device))
+            return self.head(features.float()).cpu().numpy()  # bf16 would round classes to a tie
