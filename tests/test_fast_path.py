@@ -74,6 +74,8 @@ def test_an_answer_does_not_depend_on_its_batch(network, examples, precision):
     glance = Glance(tiles=12, precision=precision, least_lead=np.median(lead), answered=0.5)
     runner = Runner(network, int8, Serving(precision=precision, glance=glance), hardware)
     photos, glaring = examples.tiles[:8], np.full((7, 25, 768), 255, np.uint8)
+    whole = Pass(network, int8, precision, hardware)
+    np.testing.assert_array_equal(whole(np.concatenate([photos[:1], glaring]))[0], whole(photos)[0])
     for photo, beside_photos in zip(photos[:, None], runner(photos), strict=True):
         beside_glare = runner(np.concatenate([photo, glaring]))[0]
         np.testing.assert_allclose([beside_glare, runner(photo)[0]], [beside_photos] * 2, atol=0.01)
@@ -107,7 +109,8 @@ def test_a_tile_keeps_its_position_when_it_is_picked_out(examples):
 @given(st.integers(0, 2**31), st.integers(1, 30))
 def test_a_glance_sees_the_same_tiles_under_any_key(seed, count):
     random = np.random.default_rng(seed)
-    tiles = (8 * random.permutation(30)[:, None] + random.integers(0, 8, (30, 12))).astype(np.uint8)
+    steps = np.arange(30)[:, None]
+    tiles = (100 + steps % 3 + steps * np.tile([1, -1], 6)).astype(np.uint8)  # many sums tie
     blocks, values = random.permutation(30), random.permutation(12)
     [seen], [seen_with_key] = (
         places_to_see(t[None], count) for t in (tiles, tiles[blocks][:, values])

@@ -65,7 +65,8 @@ class Bench:
         """The name of a served model. Its speed depends on how well it knows its photos."""
         name, options = f"{backbone}-{scheme}", Options(backbone=backbone, scheme=scheme)
         with self.owner() as owner:
-            owner.train(self.flowers, name=name, options=options)
+            epochs = 4 if (backbone, scheme) == (BASE, "mosaic") else None  # 9 take too long
+            owner.train(self.flowers, name=name, options=options, epochs=epochs)
         return name
 
 

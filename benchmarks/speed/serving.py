@@ -45,7 +45,7 @@ def latencies(ask: Ask, count: int = PHOTOS) -> Sequence[float]:
 
 def measure(bench: Bench) -> None:
     unseen = list(find_photos(bench.flowers / "test"))
-    paths = unseen[:: len(unseen) // PHOTOS][:PHOTOS]
+    paths = [unseen[n * len(unseen) // PHOTOS] for n in range(PHOTOS)]
     pixels = [read_photo(path, 224) for path in paths]
     names = {(b, s): bench.model(b, s) for b in (SMALL, BASE) for s in SCHEMES}
     peaks = matmul_peaks()

@@ -22,8 +22,12 @@ def can_be_judged(labels: NDArray[np.int64], spec: NetworkSpec) -> bool:
 
 
 def places_to_see(tiles: NDArray[np.uint8], count: int) -> Indices:
-    """An even sample from each image's darkest tile to its brightest, which no key changes."""
-    by_brightness = tiles.sum(axis=2, dtype=np.uint32).argsort(axis=1, kind="stable")
+    """An even sample from each image's darkest tile to its brightest.
+
+    A new key can only swap tiles that tie in both their sum and their sum of squares.
+    """
+    values = tiles.astype(np.int64)
+    by_brightness = np.lexsort((np.einsum("itv,itv->it", values, values), values.sum(axis=2)))
     return np.sort(by_brightness[:, (2 * np.arange(count) + 1) * tiles.shape[1] // (2 * count)])
 
 

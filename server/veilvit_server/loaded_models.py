@@ -38,7 +38,7 @@ class LoadedModels:
 
     @property
     def size(self) -> int:
-        """In bytes. Every model counts at its fp32 size, which it needs while it loads."""
+        """In bytes. A model counts at least at its fp32 size, which it needs while it loads."""
         with self._lock:
             return sum(size for _, size in self._loaded.values())
 
@@ -63,8 +63,9 @@ class LoadedModels:
 
     def _load(self, model: Servable) -> Runner:
         size = weights_bytes(model.spec)
-        if model.int8_file and model.serving.precision == "fp32":
-            size += size // 4  # its glance has weights of its own
+        glance = model.serving.glance
+        if glance and model.serving.precision == "fp32" != glance.precision:
+            size += size // 2  # at most, for the glance's own weights
         with self._lock:
             while self._loaded and size + sum(s for _, s in self._loaded.values()) > self._budget:
                 self._loaded.popitem(last=False)

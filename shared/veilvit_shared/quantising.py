@@ -4,11 +4,10 @@ Loud inputs are evened out against their weights, as in SmoothQuant (Xiao et al.
 rounding error is made up for by the weights that are rounded later, as in GPTQ (Frantar et al.).
 """
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from veilvit_shared.examples import Examples
+from veilvit_shared.examples import Examples, class_by_class
 from veilvit_shared.int8 import TOP_LEVEL
 from veilvit_shared.network import TileNetwork, Weights, scale
 
@@ -28,7 +27,7 @@ def quantise(
 ) -> Weights:
     """The linear layers of the first `blocks`, for `with_int8`. Those in `done` are kept."""
     layers = dict(done or {})
-    sample = examples.tiles[np.arange(min(_SAMPLE_IMAGES, len(examples.labels)))]
+    sample = examples.tiles[class_by_class(examples.labels)[:_SAMPLE_IMAGES]]
     tokens = network.embed(scale(torch.tensor(sample)))
     for number, block in enumerate(network.block_names()[:blocks]):
         hooks = []
