@@ -99,9 +99,6 @@ def baseline(*arguments: object, fused: bool = True) -> subprocess.Popen[bytes]:
 
 def fused_is_faster(backbone: str, work: Literal["serve", "train"]) -> bool:
     """Which of timm's two forms of attention the baseline should take on this machine."""
-    plain, fused = (
-        float(baseline("time", backbone, work, fused=each).communicate()[0])
-        for each in (False, True)
-    )
+    plain, fused = map(float, baseline("time", backbone, work).communicate()[0].split())
     print(f"  timm's attention: {1000 * plain:.0f} ms a batch unfused, {1000 * fused:.0f} ms fused")
     return fused < plain

@@ -12,6 +12,7 @@ import socket
 import sys
 import time
 import timeit
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -104,18 +105,24 @@ def train(backbone: str, photos: str) -> None:
     print(json.dumps({"ended": ended, "accuracy": int(right) / len(testing.dataset)}))
 
 
-def time_a_batch(backbone: str, work: str) -> None:
-    model = timm.create_model(backbone).to(HARDWARE.device).requires_grad_(work == "train")
-    pixels = torch.randint(256, (16 if work == "train" else 4, 3, 224, 224))
+def time_attention(backbone: str, work: str) -> None:
+    """Print the least seconds for a batch, unfused and then fused. They take turns, for noise."""
+    training, models = work == "train", []
+    for fused in (False, True):
+        timm.layers.set_fused_attn(fused)
+        model = timm.create_model(backbone).requires_grad_(training)
+        models.append(model.to(HARDWARE.device, torch.float32 if training else SERVING_TYPE))
+    pixels = torch.randint(256, (4, 3, 224, 224))
 
-    def run() -> float:
+    def run(model: torch.nn.Module) -> float:
         total = logits(model, pixels).sum()
-        if total.requires_grad:
+        if training:
             total.backward()
         return total.item()
 
-    print(min(timeit.repeat(run, number=1, repeat=4)))
+    rounds = [[timeit.timeit(partial(run, each), number=1) for each in models] for _ in range(12)]
+    print(*map(min, zip(*rounds, strict=True)))
 
 
 if __name__ == "__main__":
-    {"serve": serve, "train": train, "time": time_a_batch}[sys.argv[1]](*sys.argv[2:])
+    {"serve": serve, "train": train, "time": time_attention}[sys.argv[1]](*sys.argv[2:])

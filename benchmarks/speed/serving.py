@@ -28,7 +28,7 @@ from veilvit_shared.messages import ModelInfo
 from veilvit_shared.photos import find_photos, read_for, read_photo
 from veilvit_shared.tiling import SCHEMES
 
-CLIENTS, REPEATS, PHOTOS = 8, 5, 150
+CLIENTS, REPEATS, PHOTOS = 8, 3, 150
 Ask = Callable[[int], object]  # queries one of the photos, by its number
 Woken = Callable[[Callable[[Ask], Any]], Any]  # takes a measurement of a baseline
 
