@@ -72,7 +72,7 @@ def test_an_answer_does_not_depend_on_its_batch(network, examples, precision):
     int8, hardware = quantise(network, examples), replace(CPU, bf16=True)
     lead = leads(Pass(network, {}, "fp32", CPU)(examples.tiles[:8], 12))
     glance = Glance(tiles=12, precision=precision, least_lead=np.median(lead), answered=0.5)
-    runner = Runner(network, int8, Serving(precision=precision, glance=glance), hardware)
+    runner = Runner(network, int8, Serving(precision=precision, glances=[glance]), hardware)
     photos, glaring = examples.tiles[:8], np.full((7, 25, 768), 255, np.uint8)
     whole = Pass(network, int8, precision, hardware)
     np.testing.assert_array_equal(whole(np.concatenate([photos[:1], glaring]))[0], whole(photos)[0])
@@ -81,17 +81,17 @@ def test_an_answer_does_not_depend_on_its_batch(network, examples, precision):
         np.testing.assert_allclose([beside_glare, runner(photo)[0]], [beside_photos] * 2, atol=0.01)
 
 
-def test_only_a_clear_glance_is_the_answer(network, examples):
-    tiles, plain = examples.tiles[:9], Pass(network, {}, "fp32", CPU)
-    whole, glanced = plain(tiles), plain(tiles, 12)
-    assert (abs(whole - glanced).max(axis=1) > 1e-3).all()
-    serving = Serving(
-        glance=Glance(
-            tiles=12, precision="fp32", least_lead=np.median(leads(glanced)), answered=0.5
-        )
-    )
-    expected, clearest = whole.copy(), leads(glanced).argsort()[-4:]
-    expected[clearest] = glanced[clearest]
+def test_the_first_clear_glance_is_the_answer(network, examples):
+    tiles, plain = examples.tiles[:15], Pass(network, {}, "fp32", CPU)
+    whole = plain(tiles)
+    expected, unclear, glances = whole.copy(), np.arange(15), []
+    for seen in (6, 12):
+        glanced = plain(tiles, seen)
+        assert (abs(whole - glanced).max(axis=1) > 1e-3).all()
+        unclear, clear = np.split(unclear[leads(glanced)[unclear].argsort()], [-5])
+        expected[clear], least = glanced[clear], leads(glanced)[[unclear[-1], clear[0]]].mean()
+        glances.append(Glance(tiles=seen, precision="fp32", least_lead=least, answered=0.5))
+    serving = Serving(glances=glances)
     np.testing.assert_allclose(Runner(network, {}, serving, CPU)(tiles), expected, atol=1e-4)
     exact = Runner(network, {}, serving, replace(CPU, exact=True))
     np.testing.assert_allclose(exact(tiles), whole, atol=1e-4)
@@ -132,7 +132,7 @@ def test_a_model_that_agrees_is_served_in_int8(network, examples):
     assert len(int8) == 12 * 4 * 7
     serving = calibrate_and_choose(network, int8, examples, examples, CPU, 0.5)
     assert (str(serving), serving.agreement >= 0.99) == ("int8 with a glance", True)
-    assert (serving.glance.tiles, serving.glance.answered > 0.6) == (13, True)
+    assert (serving.glances[0].tiles, serving.glances[0].answered > 0.6) == (13, True)
 
 
 def test_a_precision_that_disagrees_is_passed_over(network, examples, monkeypatch):
@@ -153,10 +153,9 @@ def test_a_glance_takes_a_precision_that_near_ties_rule_out(network, examples):
     images = [border] * 3 + list(range(100))
     validation = Examples(examples.tiles[images], examples.labels[images])
     serving = calibrate_and_choose(network, int8, examples, validation, CPU, 1)
-    assert (str(serving), serving.glance.tiles) == ("fp32 with a glance in int8", 25)
+    assert (str(serving), serving.glances[0].tiles) == ("fp32 with a glance in int8", 25)
     served = Runner(network, int8, serving, CPU)(validation.tiles)
     wanted = network.logits(validation.tiles, FP32)
-    assert serving.needs_int8
     np.testing.assert_array_equal(served.argmax(axis=1), wanted.argmax(axis=1))
 
 

@@ -69,11 +69,11 @@ def measure(bench: Bench) -> None:
                 model = owner.status(names[backbone, scheme])
                 serving = model.versions[-1].serving
                 compare(f"{backbone}, {scheme} ({serving})", "/s", rates, their_rates)
-                peak = peaks[(serving.glance or serving).precision.partition("+")[0]]
+                peak = peaks[serving.fastest.partition("+")[0]]
                 print(
                     f"  {np.median(rates) * operations(model) / peak:.0%} of the peak; agreement "
                     f"{serving.agreement:.3f} on validation and {agreements[scheme]:.3f} on "
-                    f"{len(unseen)} test photos; glance: {serving.glance}"
+                    f"{len(unseen)} test photos; glances: {serving.glances}"
                 )
             waits = np.array([[latencies(ours["paper"]), quick(latencies)] for _ in range(REPEATS)])
             for column, title in enumerate(("median", "99th percentile")):
@@ -100,11 +100,7 @@ def matmul_peaks() -> dict[str, float]:
 
 def operations(model: ModelInfo) -> float:
     """Those in the matrix products of a query, if glances answer as often as on validation."""
-    network, spec, glance = (
-        build_network(model.network),
-        model.network,
-        model.versions[-1].serving.glance,
-    )
+    network, spec = build_network(model.network), model.network
 
     def on(tiles: int) -> int:
         places = torch.zeros(1, tiles, dtype=torch.long, device="meta")
@@ -112,7 +108,11 @@ def operations(model: ModelInfo) -> float:
             network(torch.empty(1, tiles, spec.values, device="meta"), places)
         return counter.get_total_flops()
 
-    return on(glance.tiles) + (1 - glance.answered) * on(spec.tiles) if glance else on(spec.tiles)
+    total, unclear = 0.0, 1.0
+    for glance in model.versions[-1].serving.glances:
+        total += unclear * on(glance.tiles)
+        unclear = min(unclear, 1 - glance.answered)
+    return total + unclear * on(spec.tiles)
 
 
 def _agreement(owner: Owner, client: Client, photos: list[Path]) -> float:

@@ -19,7 +19,7 @@ LEAST_AGREEMENT, MOST_ACCURACY_LOST = 0.99, 0.005
 _LEAST_IMAGES, _MOST_IMAGES = 100, 2000
 _MOST_CONFIDENCE_MOVED = 0.02  # by a glance, on average
 _MOST_WORK_LEFT = 0.85  # by a glance, which must be worth the longer wait of unclear cases
-_COST_OF_FASTEST = 0.7  # beside the next precision up
+_COST_OF_NEXT_PRECISION = 1.5  # beside the fastest
 
 
 def calibrate_and_choose(
@@ -69,27 +69,33 @@ def calibrate_and_choose(
 
     precision = next(each for each in precisions if stays_right(whole(each)))
 
-    def glances() -> Iterator[tuple[int, Logits, float]]:
-        """Tiles, logits and least lead. Rounding only turns near ties, so each is the fastest."""
+    def candidates() -> Iterator[tuple[int, Logits, float]]:
+        """A glance's tiles, logits and least lead, from the last to be taken to the first."""
+        if precision != fastest:
+            yield all_tiles, whole(fastest), lead_for_rounding(whole(fastest), exact)
         if share < _MOST_WORK_LEFT and not hardware.exact and can_be_judged(labels, network.spec):
             glanced = run(fastest, tiles := network.tiles_kept(share))
             yield tiles, glanced, lead_for_some_tiles(glanced, wanted)
-        if precision != fastest:
-            yield all_tiles, whole(fastest), lead_for_rounding(whole(fastest), exact)
 
-    for tiles, glanced, least_lead in glances():
+    glances: list[Glance] = []
+    served = whole(precision)
+    work = np.full(len(exact), 1 if precision == fastest else _COST_OF_NEXT_PRECISION)
+    for tiles, glanced, least_lead in candidates():
         clear = leads(glanced) > least_lead
-        served = np.where(clear[:, None], glanced, whole(precision))
-        work = tiles / all_tiles * (1 if precision == fastest else _COST_OF_FASTEST) + np.mean(
-            ~clear
+        answers, work_left = (
+            np.where(clear[:, None], glanced, served),
+            tiles / all_tiles + ~clear * work,
         )
-        steady = _confidence_moved(exact, served) <= _MOST_CONFIDENCE_MOVED
-        if work <= _MOST_WORK_LEFT and steady and stays_right(served):
-            glance = Glance(
-                tiles=tiles, precision=fastest, least_lead=least_lead, answered=clear.mean()
+        steady = _confidence_moved(exact, answers) <= _MOST_CONFIDENCE_MOVED
+        if work_left.sum() <= _MOST_WORK_LEFT * work.sum() and steady and stays_right(answers):
+            served, work = answers, work_left
+            glances.insert(
+                0,
+                Glance(
+                    tiles=tiles, precision=fastest, least_lead=least_lead, answered=clear.mean()
+                ),
             )
-            return Serving(precision=precision, glance=glance, agreement=agreement(served))
-    return Serving(precision=precision, agreement=agreement(whole(precision)))
+    return Serving(precision=precision, glances=glances, agreement=agreement(served))
 
 
 def _confidence_moved(exact: Logits, served: Logits) -> float:

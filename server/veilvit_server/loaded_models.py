@@ -63,9 +63,8 @@ class LoadedModels:
 
     def _load(self, model: Servable) -> Runner:
         size = weights_bytes(model.spec)
-        glance = model.serving.glance
-        if glance and model.serving.precision == "fp32" != glance.precision:
-            size += size // 2  # at most, for the glance's own weights
+        if model.serving.precision == "fp32" != model.serving.fastest:
+            size += size // 2  # at most, for the glances' own weights
         with self._lock:
             while self._loaded and size + sum(s for _, s in self._loaded.values()) > self._budget:
                 self._loaded.popitem(last=False)

@@ -38,17 +38,19 @@ class Runner:
     def __init__(
         self, network: TileNetwork, int8: Weights, serving: Serving, hardware: Hardware
     ) -> None:
-        self._glance = None if hardware.exact else serving.glance
-        self._first = self._whole = Pass(network, int8, serving.precision, hardware)
-        if self._glance and self._glance.precision != serving.precision:
-            self._first = Pass(network, int8, self._glance.precision, hardware)
+        self._glances = [] if hardware.exact else serving.glances
+        self._fastest = self._whole = Pass(network, int8, serving.precision, hardware)
+        if self._glances and serving.fastest != serving.precision:
+            self._fastest = Pass(network, int8, serving.fastest, hardware)
 
-    def __call__(self, tiles: NDArray[np.uint8]) -> Logits:
-        if self._glance is None:
+    def __call__(self, tiles: NDArray[np.uint8], taken: int = 0) -> Logits:
+        """`taken` glances have left these images unclear."""
+        if taken == len(self._glances):
             return self._whole(tiles)
-        logits = self._first(tiles, self._glance.tiles)
-        if (unclear := leads(logits) <= self._glance.least_lead).any():
-            logits[unclear] = self._whole(tiles[unclear])
+        glance = self._glances[taken]
+        logits = self._fastest(tiles, glance.tiles)
+        if (unclear := leads(logits) <= glance.least_lead).any():
+            logits[unclear] = self(tiles[unclear], taken + 1)
         return logits
 
 

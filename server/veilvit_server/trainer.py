@@ -116,7 +116,12 @@ class Trainer:
             save_file(int8, int8_path)
             images = len(train.labels) + len(validation.labels)
             self._queue.publish(
-                lease, path, int8_path if serving.needs_int8 else None, progress, serving, images
+                lease,
+                path,
+                int8_path if "int8" in serving.fastest else None,
+                progress,
+                serving,
+                images,
             )
 
 

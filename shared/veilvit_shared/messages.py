@@ -174,24 +174,23 @@ class Glance(Message):
     tiles: int = Field(ge=1)
     precision: ServedPrecision
     least_lead: float  # over the second class, in logits
-    answered: Share  # of the validation images
+    answered: Share  # of all validation images
 
 
 class Serving(Message):
     """How a version is run, and how that compared with the whole fp32 model on validation."""
 
     precision: ServedPrecision = "fp32"
-    glance: Glance | None = None
+    glances: list[Glance] = Field(default=[], max_length=2)  # in turn, all in one precision
     agreement: Share = 1
 
     @property
-    def needs_int8(self) -> bool:
-        return "int8" in (self.glance or self).precision  # a glance is never the more precise
+    def fastest(self) -> ServedPrecision:
+        return self.glances[0].precision if self.glances else self.precision
 
     def __str__(self) -> str:
-        if self.glance and self.glance.precision != self.precision:
-            return f"{self.precision} with a glance in {self.glance.precision}"
-        return self.precision + " with a glance" * bool(self.glance)
+        glances = ("", " with a glance", " with two glances")[len(self.glances)]
+        return self.precision + glances + f" in {self.fastest}" * (self.fastest != self.precision)
 
 
 class VersionInfo(Message):
