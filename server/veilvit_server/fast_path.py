@@ -18,7 +18,7 @@ LEAST_AGREEMENT, MOST_ACCURACY_LOST = 0.99, 0.005
 # Fewer images can't show 99%, so training images make up the number.
 _LEAST_IMAGES, _MOST_IMAGES = 100, 2000
 _MOST_CONFIDENCE_MOVED = 0.02  # by a glance, on average
-_MOST_WORK_LEFT = 0.85  # by a glance, which must be worth the longer wait of unclear cases
+_MOST_WORK_LEFT = 0.9  # by a glance, which must be worth the longer wait of unclear cases
 _COST_OF_NEXT_PRECISION = 1.5  # beside the fastest
 
 
