@@ -52,7 +52,8 @@ def calibrate_and_choose(
     factor = calibrating_scale(torch.tensor(exact[:count]), torch.tensor(labels))
     for parameter in network.head.parameters():
         parameter.data *= factor
-    exact, wanted = factor * exact, exact.argmax(axis=1)
+    exact *= factor
+    wanted = exact.argmax(axis=1)
 
     @functools.cache
     def whole(precision: ServedPrecision) -> Logits:
@@ -82,19 +83,14 @@ def calibrate_and_choose(
     work = np.full(len(exact), 1 if precision == fastest else _COST_OF_NEXT_PRECISION)
     for tiles, glanced, least_lead in candidates():
         clear = leads(glanced) > least_lead
-        answers, work_left = (
-            np.where(clear[:, None], glanced, served),
-            tiles / all_tiles + ~clear * work,
-        )
+        answers = np.where(clear[:, None], glanced, served)
+        work_left = tiles / all_tiles + ~clear * work
         steady = _confidence_moved(exact, answers) <= _MOST_CONFIDENCE_MOVED
         if work_left.sum() <= _MOST_WORK_LEFT * work.sum() and steady and stays_right(answers):
-            served, work = answers, work_left
-            glances.insert(
-                0,
-                Glance(
-                    tiles=tiles, precision=fastest, least_lead=least_lead, answered=clear.mean()
-                ),
+            glance = Glance(
+                tiles=tiles, precision=fastest, least_lead=least_lead, answered=clear.mean()
             )
+            glances, served, work = [glance, *glances], answers, work_left
     return Serving(precision=precision, glances=glances, agreement=agreement(served))
 
 
