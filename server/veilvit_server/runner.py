@@ -30,7 +30,7 @@ class Pass:
 
     def __call__(self, tiles: NDArray[np.uint8], seen: int | None = None) -> Logits:
         """With `seen`, a glance at that many tiles."""
-        places = None if seen is None else places_to_see(tiles, seen)
+        places = None if seen is None or seen == tiles.shape[1] else places_to_see(tiles, seen)
         return self._network.logits(tiles, self._hardware, places)
 
 

@@ -111,18 +111,13 @@ class Trainer:
             serving = calibrate_and_choose(
                 network, int8, train, validation, hardware, recipe.tile_keep
             )
+        if "int8" not in serving.fastest:
+            int8 = {}
         with storage.scratch_file() as path, storage.scratch_file() as int8_path:
             save_file(network.state_dict(), path)
             save_file(int8, int8_path)
             images = len(train.labels) + len(validation.labels)
-            self._queue.publish(
-                lease,
-                path,
-                int8_path if "int8" in serving.fastest else None,
-                progress,
-                serving,
-                images,
-            )
+            self._queue.publish(lease, path, int8_path if int8 else None, progress, serving, images)
 
 
 class _Keeper(Watcher):
