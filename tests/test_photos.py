@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import png
 import pytest
 import tifffile
@@ -112,6 +113,15 @@ def test_heic(orientation):
     assert (
         difference(Path(__file__).with_name(f"cat-{orientation}.heic"), CAT.resize((192, 128))) < 4
     )
+
+
+def test_a_heic_is_read_whole_and_not_from_its_thumbnail():
+    pillow_heif.from_pillow(CAT).save(plain := io.BytesIO())
+    with_thumbnail = pillow_heif.from_pillow(CAT)
+    with_thumbnail.info["thumbnails"] = [200]
+    with_thumbnail.save(file := io.BytesIO())
+    assert pillow_heif.open_heif(file).info["thumbnails"] == [200]
+    assert np.array_equal(read_photo(file.getvalue(), 64), read_photo(plain.getvalue(), 64))
 
 
 def test_a_large_jpeg_is_read_as_its_lossless_twin():

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import pi_heif
+import pillow_heif
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from veilvit_shared.bit_depth import Source, in_eight_bits
@@ -49,7 +49,7 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-pi_heif.register_heif_opener()
+pillow_heif.register_heif_opener()
 # Pillow warns at this size and refuses at twice this size.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -110,8 +110,9 @@ def read_photo_and_side(photo: Photo, size: int, multiple: int = 1) -> tuple[Pix
         source = io.BytesIO(photo) if isinstance(photo, bytes) else photo
         with Image.open(source, formats=_FORMATS) as image:
             side = min(image.size)
-            # JPEG decodes quickly at 1/2, 1/4 or 1/8; the margin keeps the resize in charge.
-            image.draft(None, (math.ceil(1.5 * size),) * 2)
+            if image.format != "HEIF":  # its draft is a thumbnail, which may predate an edit
+                # JPEG decodes quickly at 1/2, 1/4 or 1/8; the margin keeps the resize in charge.
+                image.draft(None, (math.ceil(1.5 * size),) * 2)
             return _square(image, source, size, multiple), side
     except Image.DecompressionBombError:
         cause = f"It has more than {MAX_PIXELS // 10**6} megapixels."
