@@ -16,9 +16,9 @@ from veilvit_owner.audit.attacks import QUICK, Attacks
 from veilvit_owner.datasets import find_dataset
 from veilvit_owner.keys import make_keys
 from veilvit_owner.sampling import draw_sample
-from veilvit_shared.photos import read_for
-from veilvit_shared.pictures import sheet
-from veilvit_shared.tiling import Pixels, Scheme
+from veilvit_shared.cipher.tiling import Pixels, Scheme
+from veilvit_shared.photos.pictures import sheet
+from veilvit_shared.photos.reading import read_for
 
 SHOWN = (data.astronaut(), data.chelsea(), data.coffee())
 

@@ -13,7 +13,7 @@ from veilvit_owner.audit.attacks import QUICK, Attacks
 from veilvit_owner.datasets import find_dataset
 from veilvit_owner.keys import make_keys
 from veilvit_owner.sampling import draw_sample
-from veilvit_shared.tiling import Pixels, Tiling
+from veilvit_shared.cipher.tiling import Pixels, Tiling
 
 PAPER = Tiling(scheme="paper", image_size=224, tile=16, cell=16)
 TABLE_1 = [(0, 0), (0, 768), (49, 192), (98, 384), (196, 0), (196, 768)]

@@ -19,8 +19,8 @@ from veilvit_owner.datasets import find_dataset
 from veilvit_owner.estimate import Probe
 from veilvit_owner.keys import make_keys
 from veilvit_owner.sampling import Sample, draw_sample
-from veilvit_shared.backbones import DEFAULT_BACKBONE
-from veilvit_shared.tiling import Tiling
+from veilvit_shared.cipher.tiling import Tiling
+from veilvit_shared.protocol.backbones import DEFAULT_BACKBONE
 
 BUDGET = QUICK._replace(photos=700, targets=60, neighbour_steps=800)
 DINOV2 = "vit_small_patch14_dinov2"

@@ -20,8 +20,8 @@ from veilvit_client import Client
 from veilvit_owner import Options, Owner
 from veilvit_owner.demo import local_server
 from veilvit_owner.samples import write_samples
-from veilvit_shared.inference import encode_query
-from veilvit_shared.photos import find_photos
+from veilvit_shared.photos.finding import find_photos
+from veilvit_shared.protocol.inference import encode_query
 
 IMAGES_A_QUERY = 4
 

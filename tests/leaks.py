@@ -6,7 +6,7 @@ from urllib.parse import quote
 import numpy as np
 
 from parties import EXIF_TEXT
-from veilvit_shared.photos import read_for
+from veilvit_shared.photos.reading import read_for
 
 
 def spellings(text):

@@ -17,9 +17,9 @@ import trustme
 from parties import NETWORK, TINY, Party, Server, put, wait_for
 from veilvit_client import Client
 from veilvit_owner import Options, Owner
-from veilvit_shared.connection import trusting
 from veilvit_shared.errors import TokenError, UnreachableError
-from veilvit_shared.inference import encode_query
+from veilvit_shared.protocol.connection import trusting
+from veilvit_shared.protocol.inference import encode_query
 
 MODEL = {"key_id": "0" * 32, "network": NETWORK}
 OPEN = {"/v2/health/live", "/v2/health/ready"}

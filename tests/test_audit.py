@@ -21,9 +21,9 @@ from veilvit_owner.checkpoints import find_checkpoint, network_spec, plain_weigh
 from veilvit_owner.datasets import find_dataset
 from veilvit_owner.keys import make_keys
 from veilvit_owner.sampling import draw_sample
-from veilvit_shared.cipher import turn
-from veilvit_shared.photos import read_photo
-from veilvit_shared.tiling import Tiling
+from veilvit_shared.cipher.base import turn
+from veilvit_shared.cipher.tiling import Tiling
+from veilvit_shared.photos.reading import read_photo
 
 PAPER, MOSAIC = Options(scheme="paper").tiling(), Options().tiling()
 TABLE_1 = [(0, 0), (0, 768), (49, 192), (98, 384), (196, 0), (196, 768)]

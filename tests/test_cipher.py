@@ -8,13 +8,13 @@ from skimage import data
 
 from veilvit_owner import Options
 from veilvit_owner.keys import make_keys
-from veilvit_shared.backbones import ARCHITECTURES
-from veilvit_shared.cipher import Cipher, turn
+from veilvit_shared.cipher.base import Cipher, turn
+from veilvit_shared.cipher.image_key import ImageKey
+from veilvit_shared.cipher.tiling import Tiling
+from veilvit_shared.cipher.veil import tint_deviations
 from veilvit_shared.errors import InputError
-from veilvit_shared.image_key import ImageKey
-from veilvit_shared.photos import read_for
-from veilvit_shared.tiling import Tiling
-from veilvit_shared.veil import tint_deviations
+from veilvit_shared.photos.reading import read_for
+from veilvit_shared.protocol.backbones import ARCHITECTURES
 
 PAPER, MOSAIC = Options(scheme="paper").tiling(), Options().tiling()
 SLOPE = (np.indices((264, 264, 3)).T @ [0.3, 0.2, 20] + 50).T.astype(np.uint8)

@@ -13,7 +13,7 @@ from parties import TINY, Party, Server, wiretap
 from veilvit_client import Invitation
 from veilvit_owner import Options, Owner
 from veilvit_owner.home import Home
-from veilvit_shared.cipher import Cipher
+from veilvit_shared.cipher.base import Cipher
 
 FLAGS = {
     "mosaic": [],

@@ -18,8 +18,9 @@ from veilvit_owner.experiments.sweep import recommend, sweep
 from veilvit_owner.experiments.table1 import check_claims, table1
 from veilvit_owner.experiments.watermarks import watermarks
 from veilvit_owner.recipes import thesis_recipe
-from veilvit_shared.backbones import ARCHITECTURES
-from veilvit_shared.photos import find_photos, read_for
+from veilvit_shared.photos.finding import find_photos
+from veilvit_shared.photos.reading import read_for
+from veilvit_shared.protocol.backbones import ARCHITECTURES
 
 
 @pytest.fixture(scope="module")

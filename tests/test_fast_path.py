@@ -15,17 +15,17 @@ from veilvit_server import runner
 from veilvit_server.fast_path import calibrate_and_choose
 from veilvit_server.glance import lead_for_some_tiles, leads, places_to_see
 from veilvit_server.runner import Pass, Runner
-from veilvit_shared import quantising
-from veilvit_shared.architectures import build_network
-from veilvit_shared.closed_form import calibrating_scale, ridge
-from veilvit_shared.examples import Examples
-from veilvit_shared.hardware import Hardware, choose_hardware
-from veilvit_shared.int8 import Int8Linear
-from veilvit_shared.messages import Glance, NetworkSpec, Serving
-from veilvit_shared.network import scale
-from veilvit_shared.photos import read_photo
-from veilvit_shared.quantising import quantise, quantise_layer
-from veilvit_shared.tiling import Tiling
+from veilvit_shared.cipher.tiling import Tiling
+from veilvit_shared.nn import quantising
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.hardware import Hardware, choose_hardware
+from veilvit_shared.nn.int8 import Int8Linear
+from veilvit_shared.nn.network import scale
+from veilvit_shared.nn.quantising import quantise, quantise_layer
+from veilvit_shared.photos.reading import read_photo
+from veilvit_shared.protocol.messages import Glance, NetworkSpec, Serving
+from veilvit_shared.training.closed_form import calibrating_scale, ridge
+from veilvit_shared.training.examples import Examples
 
 SPEC = NetworkSpec(**NETWORK | {"tiles": 25, "pooling": "token"})
 SMALL = Tiling(scheme="paper", image_size=80, tile=16, cell=16)
@@ -69,7 +69,7 @@ def test_an_int8_layer_is_close_for_each_token_whatever_its_neighbours(
 
 @pytest.mark.parametrize("precision", ["int8", "int8+bf16"])
 def test_an_answer_does_not_depend_on_its_batch(network, examples, precision):
-    int8, hardware = quantise(network, examples), replace(CPU, bf16=True)
+    int8, hardware = quantise(network, examples.calibration_sample()), replace(CPU, bf16=True)
     lead = leads(Pass(network, {}, "fp32", CPU)(examples.tiles[:8], 12))
     glance = Glance(tiles=12, precision=precision, least_lead=np.median(lead), answered=0.5)
     runner = Runner(network, int8, Serving(precision=precision, glances=[glance]), hardware)
@@ -128,7 +128,7 @@ def test_a_glance_must_lead_by_more_than_any_that_missed():
 
 
 def test_a_model_that_agrees_is_served_in_int8(network, examples):
-    int8 = quantise(network, examples)
+    int8 = quantise(network, examples.calibration_sample())
     assert len(int8) == 12 * 4 * 7
     serving = calibrate_and_choose(network, int8, examples, examples, CPU, 0.5)
     assert (str(serving), serving.agreement >= 0.99) == ("int8 with a glance", True)
@@ -137,13 +137,13 @@ def test_a_model_that_agrees_is_served_in_int8(network, examples):
 
 def test_a_precision_that_disagrees_is_passed_over(network, examples, monkeypatch):
     monkeypatch.setattr(quantising, "_LARGEST_WEIGHT", 1)  # three levels are far too few
-    int8 = quantise(network, examples)
+    int8 = quantise(network, examples.calibration_sample())
     assert calibrate_and_choose(network, int8, examples, examples, CPU, 1) == Serving()
 
 
 def test_a_glance_takes_a_precision_that_near_ties_rule_out(network, examples):
     """Three validation images lie on the border of the classes, on the side that int8 is not."""
-    int8 = quantise(network, examples)
+    int8 = quantise(network, examples.calibration_sample())
     exact, rounded = (
         Pass(network, int8, precision, CPU)(examples.tiles) @ [1, -1]
         for precision in ("fp32", "int8")

@@ -7,8 +7,8 @@ from parties import Party, tcp_server
 from veilvit_client import Client, Invitation
 from veilvit_owner import Options, Owner
 from veilvit_owner.keys import make_keys
-from veilvit_shared import connection
 from veilvit_shared.errors import BadReplyError, BusyError, InputError, UnreachableError
+from veilvit_shared.protocol import connection
 
 
 def replying(body, status="200 OK", headers="", endless=False):

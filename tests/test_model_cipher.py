@@ -16,14 +16,14 @@ from veilvit_owner.model_cipher import (
     unfold_normalisation,
 )
 from veilvit_owner.records import Normalisation
-from veilvit_shared.architectures import build_network
-from veilvit_shared.backbones import ARCHITECTURES
+from veilvit_shared.cipher.image_key import ImageKey
 from veilvit_shared.errors import InputError
-from veilvit_shared.hardware import choose_hardware
-from veilvit_shared.image_key import ImageKey
-from veilvit_shared.messages import Recipe
-from veilvit_shared.photos import read_photo
-from veilvit_shared.training import Examples, fine_tune
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.hardware import choose_hardware
+from veilvit_shared.photos.reading import read_photo
+from veilvit_shared.protocol.backbones import ARCHITECTURES
+from veilvit_shared.protocol.messages import Recipe
+from veilvit_shared.training.loop import Examples, fine_tune
 
 FP32 = choose_hardware("fp32")
 PAPER = Options(scheme="paper").tiling()

@@ -8,7 +8,8 @@ from skimage import data
 from aligned import form
 from parties import needs_data
 from veilvit_owner.near_duplicates import THUMBNAIL, find_near_duplicates, fingerprint
-from veilvit_shared.photos import find_photos, read_photo
+from veilvit_shared.photos.finding import find_photos
+from veilvit_shared.photos.reading import read_photo
 
 SCENES = [
     Image.fromarray(load()) for load in (data.chelsea, data.coffee, data.astronaut, data.rocket)

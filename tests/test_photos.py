@@ -16,7 +16,8 @@ from skimage import data
 
 from parties import needs_data
 from veilvit_shared.errors import PhotoError
-from veilvit_shared.photos import find_photos, read_photo
+from veilvit_shared.photos.finding import find_photos
+from veilvit_shared.photos.reading import read_photo
 
 CAT = Image.fromarray(data.chelsea())
 

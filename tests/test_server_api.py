@@ -10,7 +10,7 @@ from safetensors.numpy import save
 from parties import NETWORK, put
 from veilvit_client import Client
 from veilvit_shared.errors import KeyMismatchError, RefusedError, TooLargeError
-from veilvit_shared.inference import encode_query
+from veilvit_shared.protocol.inference import encode_query
 
 INFER = "/v2/models/served/infer"
 

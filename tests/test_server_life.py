@@ -22,8 +22,8 @@ from veilvit_server.janitor import tidy
 from veilvit_server.jobs import JobQueue, LeaseLostError
 from veilvit_server.settings import Settings
 from veilvit_shared.errors import TrainingError
-from veilvit_shared.inference import encode_query
-from veilvit_shared.messages import Progress, Serving
+from veilvit_shared.protocol.inference import encode_query
+from veilvit_shared.protocol.messages import Progress, Serving
 
 JOB = {"recipe": {"epochs": 1}, "shards": {"train": 1, "validation": 1}}
 

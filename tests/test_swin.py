@@ -19,14 +19,14 @@ from veilvit_owner import Options
 from veilvit_owner.checkpoints import find_checkpoint, network_spec, plain_weights, public_weights
 from veilvit_owner.keys import make_keys
 from veilvit_owner.model_cipher import encrypt_model
-from veilvit_shared.architectures import build_network
 from veilvit_shared.errors import InputError
-from veilvit_shared.examples import Examples
-from veilvit_shared.hardware import choose_hardware
-from veilvit_shared.int8 import with_int8
-from veilvit_shared.messages import NetworkSpec
-from veilvit_shared.photos import find_photos, read_for
-from veilvit_shared.quantising import quantise
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.hardware import choose_hardware
+from veilvit_shared.nn.int8 import with_int8
+from veilvit_shared.nn.quantising import quantise
+from veilvit_shared.photos.finding import find_photos
+from veilvit_shared.photos.reading import read_for
+from veilvit_shared.protocol.messages import NetworkSpec
 
 SWIN = "swin_tiny_patch4_window7_224"
 FP32 = choose_hardware("fp32")
@@ -54,7 +54,7 @@ def test_the_pixel_key_folds_exactly_into_plain_timms_swin():
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert (choices.places != np.arange(196)).all()
     if choose_hardware().int8:
-        fast = with_int8(network, quantise(network, Examples(sent, np.arange(2)), blocks=6))
+        fast = with_int8(network, quantise(network, sent, blocks=6))
         error = (torch.tensor(fast.logits(sent, FP32)) - found).abs().max()
         assert 0 < error < 0.2 * (found[0] - found[1]).abs().max()
 

@@ -7,15 +7,15 @@ from timm.scheduler import CosineLRScheduler
 from parties import NETWORK, TINY
 from veilvit_owner.checkpoints import find_checkpoint, plain_weights
 from veilvit_owner.recipes import paper_recipe
-from veilvit_shared import hardware
-from veilvit_shared.architectures import build_network
 from veilvit_shared.errors import TrainingError
-from veilvit_shared.examples import Examples, class_by_class
-from veilvit_shared.int8 import with_int8
-from veilvit_shared.messages import EpochResult, NetworkSpec, Progress, Recipe
-from veilvit_shared.network import scale
-from veilvit_shared.quantising import quantise
-from veilvit_shared.training import StoppedError, Watcher, fine_tune
+from veilvit_shared.nn import hardware
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.int8 import with_int8
+from veilvit_shared.nn.network import scale
+from veilvit_shared.nn.quantising import quantise
+from veilvit_shared.protocol.messages import EpochResult, NetworkSpec, Progress, Recipe
+from veilvit_shared.training.examples import Examples, class_by_class
+from veilvit_shared.training.loop import StoppedError, Watcher, fine_tune
 
 SPEC = NetworkSpec(**NETWORK)
 FP32 = hardware.choose_hardware("fp32")
@@ -101,7 +101,7 @@ def test_a_run_that_resumes_ends_with_the_same_weights(network, stop_after):
 def test_frozen_blocks_stay_as_they_are_and_validation_is_true(network, in_int8):
     examples, before = noise(20), fresh_network().state_dict()
     recipe = Recipe(epochs=2, batch_size=20, tile_keep=0.5, frozen_blocks=11)
-    int8 = quantise(network, examples, 11) if in_int8 else {}
+    int8 = quantise(network, examples.calibration_sample(), 11) if in_int8 else {}
     progress = fine_tune(network, examples, examples, recipe, FP32, int8=int8)
     after = network.cpu().state_dict()
     trained = {name for name in before if name.startswith(("blocks.11.", "norm.", "head."))}

@@ -15,7 +15,7 @@ from veilvit_owner import Options, Owner
 from veilvit_owner.records import parse_path
 from veilvit_owner.remote import Remote
 from veilvit_shared.errors import InputError, KeyMismatchError, UnreachableError
-from veilvit_shared.inference import encode_query
+from veilvit_shared.protocol.inference import encode_query
 
 
 def test_a_new_version_drops_no_query_and_can_be_rolled_back(owner, server, photos, tmp_path):

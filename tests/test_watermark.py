@@ -18,12 +18,12 @@ from veilvit_owner.watermark.mark import Mark
 from veilvit_owner.watermark.record import Record
 from veilvit_owner.watermark.restoring import change_in, cosine
 from veilvit_owner.watermark.verification import verify
-from veilvit_shared.architectures import build_network
 from veilvit_shared.errors import InputError
-from veilvit_shared.examples import Examples
-from veilvit_shared.hardware import choose_hardware
-from veilvit_shared.messages import NetworkSpec, Recipe
-from veilvit_shared.training import fine_tune
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.hardware import choose_hardware
+from veilvit_shared.protocol.messages import NetworkSpec, Recipe
+from veilvit_shared.training.examples import Examples
+from veilvit_shared.training.loop import fine_tune
 
 SPEC = NetworkSpec(**NETWORK)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from veilvit_owner import Options, Owner
-from veilvit_shared.tiling import Scheme
+from veilvit_shared.cipher.tiling import Scheme
 
 SMALL, BASE, TINY = (f"vit_{size}_patch16_224" for size in ("small", "base", "tiny"))
 

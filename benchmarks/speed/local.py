@@ -11,8 +11,8 @@ from skimage import data
 from torchvision import transforms
 
 from veilvit_client import Client
-from veilvit_shared.photos import find_photos
-from veilvit_shared.tiling import SCHEMES
+from veilvit_shared.cipher.tiling import SCHEMES
+from veilvit_shared.photos.finding import find_photos
 
 REPEATS = 15
 

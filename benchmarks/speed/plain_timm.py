@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
-from veilvit_shared.hardware import choose_hardware
+from veilvit_shared.nn.hardware import choose_hardware
 
 HARDWARE = choose_hardware()  # the device, and the faster of fp32 and bf16
 SERVING_TYPE = torch.bfloat16 if HARDWARE.bf16 else torch.float32  # faster than autocast

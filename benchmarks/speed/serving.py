@@ -22,11 +22,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from veilvit_client import Client
 from veilvit_owner import Owner
-from veilvit_shared.architectures import build_network
-from veilvit_shared.hardware import Hardware, choose_hardware
-from veilvit_shared.messages import ModelInfo
-from veilvit_shared.photos import find_photos, read_for, read_photo
-from veilvit_shared.tiling import SCHEMES
+from veilvit_shared.cipher.tiling import SCHEMES
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.hardware import Hardware, choose_hardware
+from veilvit_shared.photos.finding import find_photos
+from veilvit_shared.photos.reading import read_for, read_photo
+from veilvit_shared.protocol.messages import ModelInfo
 
 CLIENTS, REPEATS, PHOTOS = 8, 3, 150
 Ask = Callable[[int], object]  # queries one of the photos, by its number

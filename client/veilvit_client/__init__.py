@@ -7,7 +7,7 @@ from veilvit_shared.errors import PhotoError, VeilvitError
 
 if TYPE_CHECKING:
     from veilvit_client.client import Client, Prediction, Score
-    from veilvit_shared.invitation import Invitation
+    from veilvit_shared.cipher.invitation import Invitation
 
 __all__ = ["Client", "Invitation", "PhotoError", "Prediction", "Score", "VeilvitError"]
 

@@ -17,7 +17,7 @@ from veilvit_client.client import Client, Prediction
 from veilvit_client.output import Format, lines
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.files import refuse_existing, write_private
-from veilvit_shared.photos import NOT_A_PHOTO, find_files, is_photo
+from veilvit_shared.photos.finding import NOT_A_PHOTO, find_files, is_photo
 from veilvit_shared.terminal import printable
 
 app = typer.Typer(

@@ -9,13 +9,13 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from veilvit_shared import inference
-from veilvit_shared.connection import Connection
+from veilvit_shared.cipher.invitation import Invitation
+from veilvit_shared.cipher.tiling import Pixels
 from veilvit_shared.errors import InputError, PhotoError
-from veilvit_shared.invitation import Invitation
 from veilvit_shared.parallel import in_parallel
-from veilvit_shared.photos import Photo, read_each, read_for
-from veilvit_shared.tiling import Pixels
+from veilvit_shared.photos.reading import Photo, read_each, read_for
+from veilvit_shared.protocol import inference
+from veilvit_shared.protocol.connection import Connection
 
 _BATCH_IMAGES = 16
 

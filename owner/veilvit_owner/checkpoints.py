@@ -12,13 +12,13 @@ import torch
 
 from veilvit_owner.model_cipher import fold_normalisation
 from veilvit_owner.records import Normalisation
-from veilvit_shared.architectures import build_network
-from veilvit_shared.backbones import ARCHITECTURES, architecture_of
+from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.errors import InputError
-from veilvit_shared.messages import NetworkSpec
-from veilvit_shared.network import Weights
-from veilvit_shared.tiling import Tiling
-from veilvit_shared.vit import Vit
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.network import Weights
+from veilvit_shared.nn.vit import Vit
+from veilvit_shared.protocol.backbones import ARCHITECTURES, architecture_of
+from veilvit_shared.protocol.messages import NetworkSpec
 
 
 class Checkpoint(NamedTuple):

@@ -11,9 +11,9 @@ from veilvit_owner import label_files, sources
 from veilvit_owner.label_files import SPLIT_NAMES
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.errors import InputError, PhotoError
-from veilvit_shared.messages import MAX_CLASSES
 from veilvit_shared.parallel import Result, in_parallel
-from veilvit_shared.photos import NOT_A_PHOTO, is_photo
+from veilvit_shared.photos.finding import NOT_A_PHOTO, is_photo
+from veilvit_shared.protocol.messages import MAX_CLASSES
 
 LAYOUT_HINT = (
     "Give a folder or zip with a folder for each class, such as photos/cat/ and photos/dog/, "

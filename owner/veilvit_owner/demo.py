@@ -20,11 +20,11 @@ from veilvit_owner.owner import Owner
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.samples import write_samples
 from veilvit_owner.sources import photo_bytes
-from veilvit_shared.backbones import DEFAULT_BACKBONE
+from veilvit_shared.cipher.tiling import SCHEMES, Pixels, Scheme
 from veilvit_shared.errors import InputError, PhotoError, UnreachableError
-from veilvit_shared.photos import read_photo
-from veilvit_shared.pictures import SIDE, sheet
-from veilvit_shared.tiling import SCHEMES, Pixels, Scheme
+from veilvit_shared.photos.pictures import SIDE, sheet
+from veilvit_shared.photos.reading import read_photo
+from veilvit_shared.protocol.backbones import DEFAULT_BACKBONE
 
 _SAMPLE_BACKBONE = "vit_tiny_patch16_224"
 _SAMPLE_EPOCHS = 6

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from veilvit_owner.reporter import Reporter
-from veilvit_shared.messages import ModelInfo, VersionInfo
+from veilvit_shared.protocol.messages import ModelInfo, VersionInfo
 from veilvit_shared.terminal import printable
 
 

@@ -11,8 +11,8 @@ from veilvit_owner.options import PAPER_WARNING, Options
 from veilvit_owner.preparation import choose
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.sampling import draw_sample
-from veilvit_shared.architectures import weights_bytes
-from veilvit_shared.pictures import sheet
+from veilvit_shared.nn.architectures import weights_bytes
+from veilvit_shared.photos.pictures import sheet
 
 _PICTURE_ROWS = 4
 

@@ -15,12 +15,12 @@ from veilvit_owner.datasets import Labelled
 from veilvit_owner.options import PAPER_WARNING, Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.sampling import draw_sample
-from veilvit_shared.architectures import build_network
-from veilvit_shared.cipher import Cipher
-from veilvit_shared.closed_form import ridge
-from veilvit_shared.hardware import choose_hardware
-from veilvit_shared.network import scale
-from veilvit_shared.tiling import Pixels, Tiling
+from veilvit_shared.cipher.base import Cipher
+from veilvit_shared.cipher.tiling import Pixels, Tiling
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.hardware import choose_hardware
+from veilvit_shared.nn.network import scale
+from veilvit_shared.training.closed_form import ridge
 
 _MOST_PHOTOS, _LEAST_PHOTOS, _MOST_CLASSES = 200, 40, 10
 _MOST_A_CLASS = 40

@@ -11,7 +11,7 @@ from veilvit_owner.reporter import Reporter
 from veilvit_owner.sources import file_digest, photo_bytes
 from veilvit_shared.errors import InputError
 from veilvit_shared.parallel import in_parallel
-from veilvit_shared.photos import read_each
+from veilvit_shared.photos.reading import read_each
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from safetensors.torch import load, save_file
 from veilvit_owner.model_cipher import decrypt_model, unfold_normalisation
 from veilvit_owner.records import Keys
 from veilvit_owner.remote import Remote
-from veilvit_shared.architectures import build_network, weights_bytes, weights_problem
 from veilvit_shared.files import new_private_file
-from veilvit_shared.network import Weights
-from veilvit_shared.vit import Vit
+from veilvit_shared.nn.architectures import build_network, weights_bytes, weights_problem
+from veilvit_shared.nn.network import Weights
+from veilvit_shared.nn.vit import Vit
 
 
 def download(

@@ -17,8 +17,8 @@ from veilvit_owner.options import Options
 from veilvit_owner.owner import Owner
 from veilvit_owner.records import RecipeName
 from veilvit_owner.settings import Settings
-from veilvit_shared.backbones import DEFAULT_BACKBONE
-from veilvit_shared.tiling import Scheme
+from veilvit_shared.cipher.tiling import Scheme
+from veilvit_shared.protocol.backbones import DEFAULT_BACKBONE
 
 Command = Callable[..., None]
 Connect = Callable[[], AbstractContextManager[Owner]]

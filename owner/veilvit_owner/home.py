@@ -6,7 +6,7 @@ from pathlib import Path
 from veilvit_owner.records import Keys, Plan
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import read_record, replace_private, write_private
-from veilvit_shared.messages import checked_name
+from veilvit_shared.protocol.messages import checked_name
 
 _RESTORE = "Restore it from a backup, or upgrade veilvit if a newer version wrote it."
 

@@ -14,7 +14,7 @@ from veilvit_owner.home import Home
 from veilvit_owner.records import Keys, Plan
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import read_record, write_private
-from veilvit_shared.messages import Message, ModelName
+from veilvit_shared.protocol.messages import Message, ModelName
 
 SHORTEST_PASSPHRASE = 8
 

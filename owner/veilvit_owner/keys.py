@@ -4,10 +4,10 @@ import random
 import secrets
 from collections.abc import Sequence
 
-from veilvit_shared.cipher import Cipher
-from veilvit_shared.image_key import ImageKey, Permutation
-from veilvit_shared.messages import Message
-from veilvit_shared.tiling import Tiling
+from veilvit_shared.cipher.base import Cipher
+from veilvit_shared.cipher.image_key import ImageKey, Permutation
+from veilvit_shared.cipher.tiling import Tiling
+from veilvit_shared.protocol.messages import Message
 
 Order = tuple[int, ...]
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import charset_normalizer
 
 from veilvit_shared.errors import InputError
-from veilvit_shared.photos import is_clutter, is_photo
+from veilvit_shared.photos.finding import is_clutter, is_photo
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 SPLIT_NAMES = {

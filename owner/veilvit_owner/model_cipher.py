@@ -7,8 +7,8 @@ from torch import Tensor
 
 from veilvit_owner.keys import ModelKey
 from veilvit_owner.records import Normalisation
-from veilvit_shared.image_key import ImageKey
-from veilvit_shared.network import Weights
+from veilvit_shared.cipher.image_key import ImageKey
+from veilvit_shared.nn.network import Weights
 
 EMBEDDING = "patch_embed.proj.weight"  # (width, 3, patch, patch)
 _BIAS = "patch_embed.proj.bias"

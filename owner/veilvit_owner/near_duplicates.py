@@ -10,8 +10,8 @@ from scipy import fft, ndimage
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
-from veilvit_shared.cipher import TURNS, turn
-from veilvit_shared.tiling import Pixels
+from veilvit_shared.cipher.base import TURNS, turn
+from veilvit_shared.cipher.tiling import Pixels
 
 THUMBNAIL = 64
 _CANDIDATES, _CANDIDATES_FOR_CROPS = 6, 2

@@ -6,9 +6,14 @@ from typing import Self
 
 from veilvit_owner.keys import can_fix
 from veilvit_owner.records import Keys, Plan
-from veilvit_shared.backbones import ARCHITECTURES, DEFAULT_BACKBONE, Geometry, architecture_of
+from veilvit_shared.cipher.tiling import SCHEMES, Scheme, Tiling
 from veilvit_shared.errors import InputError
-from veilvit_shared.tiling import SCHEMES, Scheme, Tiling
+from veilvit_shared.protocol.backbones import (
+    ARCHITECTURES,
+    DEFAULT_BACKBONE,
+    Geometry,
+    architecture_of,
+)
 
 PAPER_WARNING = (
     "With --scheme paper, a server that tries can recover the key and rebuild every photo whole."

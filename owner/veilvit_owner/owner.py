@@ -18,7 +18,7 @@ from veilvit_owner.remote import Remote
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.settings import Settings
 from veilvit_owner.upload import send_missing, stored_shards
-from veilvit_shared.connection import Connection, checked_url
+from veilvit_shared.cipher.invitation import Invitation
 from veilvit_shared.errors import (
     ConflictError,
     InputError,
@@ -28,8 +28,8 @@ from veilvit_shared.errors import (
     UnreachableError,
 )
 from veilvit_shared.files import refuse_existing
-from veilvit_shared.invitation import Invitation
-from veilvit_shared.messages import ACTIVE_STATES, InvitationInfo, JobRequest, ModelInfo
+from veilvit_shared.protocol.connection import Connection, checked_url
+from veilvit_shared.protocol.messages import ACTIVE_STATES, InvitationInfo, JobRequest, ModelInfo
 
 if TYPE_CHECKING:
     from veilvit_owner.watermark.registration import Registration

@@ -12,7 +12,7 @@ from veilvit_owner.reporter import Reporter
 from veilvit_owner.sampling import typical_side
 from veilvit_owner.selection import Selection, select
 from veilvit_owner.sharding import plan_shards
-from veilvit_shared.cipher import Cipher
+from veilvit_shared.cipher.base import Cipher
 
 
 def choose(

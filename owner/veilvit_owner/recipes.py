@@ -5,7 +5,7 @@ from typing import get_args
 
 from veilvit_owner.records import Keys, RecipeName
 from veilvit_shared.errors import InputError
-from veilvit_shared.messages import MAX_EPOCHS, EpochSchedule, Recipe
+from veilvit_shared.protocol.messages import MAX_EPOCHS, EpochSchedule, Recipe
 
 
 def check_training(epochs: int | None, recipe: str | None = None) -> None:

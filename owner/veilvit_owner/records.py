@@ -8,8 +8,8 @@ from urllib.parse import quote, unquote_to_bytes
 from pydantic import Field
 
 from veilvit_owner.keys import ModelKey
-from veilvit_shared.cipher import Cipher
-from veilvit_shared.messages import Identifier, Message, NetworkSpec, Split
+from veilvit_shared.cipher.base import Cipher
+from veilvit_shared.protocol.messages import Identifier, Message, NetworkSpec, Split
 
 RecipeName = Literal["default", "paper"]
 

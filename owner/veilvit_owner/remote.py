@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from veilvit_shared.connection import Connection
 from veilvit_shared.errors import NotFoundError
-from veilvit_shared.messages import (
+from veilvit_shared.protocol.connection import Connection
+from veilvit_shared.protocol.messages import (
     CHECKSUM_HEADER,
     InvitationInfo,
     InvitationList,

@@ -23,9 +23,9 @@ from veilvit_owner.reporter import Reporter
 from veilvit_owner.sources import photo_bytes
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import new_private_file, refuse_existing
-from veilvit_shared.messages import EpochResult, ModelInfo
-from veilvit_shared.photos import read_photo
-from veilvit_shared.pictures import SIDE, data_url
+from veilvit_shared.photos.pictures import SIDE, data_url
+from veilvit_shared.photos.reading import read_photo
+from veilvit_shared.protocol.messages import EpochResult, ModelInfo
 
 _MARK = b"<title>veilvit report"
 _MISTAKES_SHOWN = 24

@@ -21,7 +21,7 @@ from veilvit_owner.remote import Remote
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.upload import send_base_weights
 from veilvit_shared.errors import ConflictError
-from veilvit_shared.messages import ACTIVE_STATES, ModelInfo, ModelRequest, Split
+from veilvit_shared.protocol.messages import ACTIVE_STATES, ModelInfo, ModelRequest, Split
 
 
 def rotate(remote: Remote, home: Home, model: ModelInfo, reporter: Reporter) -> None:

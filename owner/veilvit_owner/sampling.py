@@ -14,9 +14,9 @@ import numpy as np
 from veilvit_owner.datasets import Labelled, readable
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.sources import photo_bytes
+from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import PhotoError
-from veilvit_shared.photos import read_each, read_for, read_photo_and_side
-from veilvit_shared.tiling import Pixels, Tiling
+from veilvit_shared.photos.reading import read_each, read_for, read_photo_and_side
 
 _PHOTOS_MEASURED = 41
 

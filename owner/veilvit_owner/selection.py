@@ -8,7 +8,7 @@ from veilvit_owner.datasets import Dataset
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.survey import Repeats, Surveyed, find_repeats, survey, without_near_duplicates
 from veilvit_shared.errors import InputError
-from veilvit_shared.messages import Split
+from veilvit_shared.protocol.messages import Split
 
 Selection = dict[Split, list[Surveyed]]
 

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from veilvit_shared.errors import InputError, PhotoError
-from veilvit_shared.photos import MAX_FILE_BYTES, find_files, is_clutter, is_photo
+from veilvit_shared.photos.finding import find_files, is_clutter, is_photo
+from veilvit_shared.photos.reading import MAX_FILE_BYTES
 
 _DEEPEST_MEMBER = 64
 

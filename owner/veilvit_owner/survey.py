@@ -10,7 +10,7 @@ from veilvit_owner.near_duplicates import THUMBNAIL, Fingerprint, find_near_dupl
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.sources import digest, photo_bytes
 from veilvit_shared.errors import InputError
-from veilvit_shared.photos import read_each, read_photo
+from veilvit_shared.photos.reading import read_each, read_photo
 
 _FEWEST_SCENES = 3
 

@@ -12,11 +12,11 @@ from veilvit_owner.records import Keys, Plan, PlannedPhoto, parse_path
 from veilvit_owner.remote import Remote
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.sources import digest, photo_bytes
+from veilvit_shared.cipher.tiling import Pixels
 from veilvit_shared.errors import ConflictError, InputError, PhotoError
-from veilvit_shared.messages import ModelInfo, ModelRequest, Split
 from veilvit_shared.parallel import in_parallel
-from veilvit_shared.photos import read_for
-from veilvit_shared.tiling import Pixels
+from veilvit_shared.photos.reading import read_for
+from veilvit_shared.protocol.messages import ModelInfo, ModelRequest, Split
 
 
 def send_missing(

@@ -11,7 +11,6 @@ from veilvit_server.files import Files
 from veilvit_server.jobs import active_job, end_job, note
 from veilvit_server.settings import MIB, Settings
 from veilvit_server.tables import Job, Model, Shard, Version
-from veilvit_shared.architectures import weights_bytes
 from veilvit_shared.errors import (
     ConflictError,
     KeyMismatchError,
@@ -20,7 +19,8 @@ from veilvit_shared.errors import (
     RefusedError,
     TooLargeError,
 )
-from veilvit_shared.messages import (
+from veilvit_shared.nn.architectures import weights_bytes
+from veilvit_shared.protocol.messages import (
     SPLITS,
     JobInfo,
     JobRequest,

@@ -6,7 +6,7 @@ from fastapi import Depends, Path, Request
 
 from veilvit_server.catalogue import Catalogue
 from veilvit_server.engine import Engine
-from veilvit_shared.messages import NAME_PATTERN
+from veilvit_shared.protocol.messages import NAME_PATTERN
 
 
 async def _catalogue(request: Request) -> Catalogue:

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from veilvit_server.loaded_models import LoadedModels, Servable
 from veilvit_server.settings import MIB, Settings
 from veilvit_server.storage import Storage
-from veilvit_shared.hardware import choose_hardware
-from veilvit_shared.network import Logits
+from veilvit_shared.nn.hardware import choose_hardware
+from veilvit_shared.nn.network import Logits
 
 _MOST_LANES = 4  # more would queue for the interpreter's lock
 

@@ -8,11 +8,11 @@ import torch
 
 from veilvit_server.glance import can_be_judged, lead_for_rounding, lead_for_some_tiles, leads
 from veilvit_server.runner import Pass
-from veilvit_shared.closed_form import calibrating_scale
-from veilvit_shared.examples import Examples, pieces
-from veilvit_shared.hardware import Hardware
-from veilvit_shared.messages import Glance, ServedPrecision, Serving
-from veilvit_shared.network import Logits, TileNetwork, Weights
+from veilvit_shared.nn.hardware import Hardware
+from veilvit_shared.nn.network import Logits, TileNetwork, Weights
+from veilvit_shared.protocol.messages import Glance, ServedPrecision, Serving
+from veilvit_shared.training.closed_form import calibrating_scale
+from veilvit_shared.training.examples import Examples, pieces
 
 LEAST_AGREEMENT, MOST_ACCURACY_LOST = 0.99, 0.005
 # Fewer images can't show 99%, so training images make up the number.

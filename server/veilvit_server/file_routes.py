@@ -18,9 +18,15 @@ from veilvit_server.settings import MAX_KEPT_VERSIONS
 from veilvit_server.shards import count_images
 from veilvit_server.tables import File, Model, Shard, Version
 from veilvit_server.versions import find_version
-from veilvit_shared.architectures import weights_bytes, weights_problem
 from veilvit_shared.errors import ConflictError, NotFoundError, RefusedError, TooLargeError
-from veilvit_shared.messages import CHECKSUM_HEADER, MAX_SHARDS, NetworkSpec, ShardList, Split
+from veilvit_shared.nn.architectures import weights_bytes, weights_problem
+from veilvit_shared.protocol.messages import (
+    CHECKSUM_HEADER,
+    MAX_SHARDS,
+    NetworkSpec,
+    ShardList,
+    Split,
+)
 
 router = APIRouter(prefix="/v1/models/{name}")
 ShardNumber = Annotated[int, Path(ge=0, lt=MAX_SHARDS)]

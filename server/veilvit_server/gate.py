@@ -16,8 +16,8 @@ from veilvit_server.settings import MIB, Settings
 from veilvit_server.tables import Token
 from veilvit_server.tokens import authenticate
 from veilvit_shared.errors import BusyError, ForbiddenError, RateError, TooLargeError
-from veilvit_shared.inference import MAX_QUERY_BYTES
-from veilvit_shared.messages import MAX_SHARD_BYTES, MAX_WEIGHTS_BYTES
+from veilvit_shared.protocol.inference import MAX_QUERY_BYTES
+from veilvit_shared.protocol.messages import MAX_SHARD_BYTES, MAX_WEIGHTS_BYTES
 
 _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready", "/openapi.json")
 _QUERY_PATH = r"/v2/models/[^/]+/infer"

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from veilvit_shared.closed_form import calibrating_scale
-from veilvit_shared.examples import Indices
-from veilvit_shared.messages import NetworkSpec
-from veilvit_shared.network import Logits
+from veilvit_shared.nn.network import Logits
+from veilvit_shared.protocol.messages import NetworkSpec
+from veilvit_shared.training.closed_form import calibrating_scale
+from veilvit_shared.training.examples import Indices
 
 # Fewer validation images can't show how the glance does, least of all on a rare class.
 _LEAST_IMAGES, _LEAST_A_CLASS = 100, 10

@@ -15,9 +15,9 @@ from veilvit_server.loaded_models import Servable
 from veilvit_server.monitoring import IMAGES
 from veilvit_server.tables import Model, Token, Version
 from veilvit_server.versions import not_trained
-from veilvit_shared import inference
 from veilvit_shared.errors import ForbiddenError, KeyMismatchError, RefusedError, TooLargeError
-from veilvit_shared.messages import NetworkSpec, Serving
+from veilvit_shared.protocol import inference
+from veilvit_shared.protocol.messages import NetworkSpec, Serving
 
 router = APIRouter(prefix="/v2")
 _NEW_INVITATION = "Ask the owner for a new invitation."

@@ -10,7 +10,12 @@ from veilvit_server import tokens
 from veilvit_server.dependencies import Name, OwnCatalogue
 from veilvit_server.tables import Token
 from veilvit_shared.errors import NotFoundError, QuotaError
-from veilvit_shared.messages import InvitationInfo, InvitationList, InvitationRequest, IssuedToken
+from veilvit_shared.protocol.messages import (
+    InvitationInfo,
+    InvitationList,
+    InvitationRequest,
+    IssuedToken,
+)
 
 MAX_INVITATIONS = 10_000
 

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from veilvit_server.files import Files, discard
 from veilvit_server.settings import Settings
 from veilvit_server.tables import Job, Model, Shard, Version, new_id
-from veilvit_shared.messages import (
+from veilvit_shared.protocol.messages import (
     ACTIVE_STATES,
     MAX_EVENTS,
     JobRequest,

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 from veilvit_server.runner import Runner
 from veilvit_server.storage import Storage
-from veilvit_shared.architectures import build_network, weights_bytes
 from veilvit_shared.errors import BusyError
-from veilvit_shared.hardware import Hardware
-from veilvit_shared.messages import NetworkSpec, Serving
-from veilvit_shared.network import Weights
+from veilvit_shared.nn.architectures import build_network, weights_bytes
+from veilvit_shared.nn.hardware import Hardware
+from veilvit_shared.nn.network import Weights
+from veilvit_shared.protocol.messages import NetworkSpec, Serving
 
 
 class Servable(NamedTuple):

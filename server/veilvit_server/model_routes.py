@@ -7,7 +7,7 @@ from veilvit_server.dependencies import Name, OwnCatalogue, TheEngine
 from veilvit_server.files import delete_with_files
 from veilvit_server.janitor import unload_unserved
 from veilvit_server.versions import find_version, rotate
-from veilvit_shared.messages import (
+from veilvit_shared.protocol.messages import (
     JobRequest,
     ModelInfo,
     ModelList,

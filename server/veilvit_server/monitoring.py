@@ -16,7 +16,7 @@ from veilvit_server.logs import request_id
 from veilvit_server.owners import FIRST_OWNER
 from veilvit_server.tables import Job, Owner, new_id
 from veilvit_shared.errors import ForbiddenError
-from veilvit_shared.messages import JOB_STATES
+from veilvit_shared.protocol.messages import JOB_STATES
 
 IMAGES = Counter("veilvit_images", "Images classified")
 _REQUESTS = Counter("veilvit_requests", "Requests", ["method", "route", "status"])

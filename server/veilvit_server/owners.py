@@ -9,7 +9,7 @@ from veilvit_server.settings import Settings
 from veilvit_server.tables import File, Model, Owner, Token
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import replace_private
-from veilvit_shared.messages import checked_name
+from veilvit_shared.protocol.messages import checked_name
 
 FIRST_OWNER = "owner"
 

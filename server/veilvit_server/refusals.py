@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
 from veilvit_shared.errors import BusyError, DiskFullError, RefusedError, TooLargeError
-from veilvit_shared.messages import ErrorReply
+from veilvit_shared.protocol.messages import ErrorReply
 
 EXPLAINED = (
     RefusedError,

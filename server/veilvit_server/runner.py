@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from veilvit_server.glance import leads, places_to_see
-from veilvit_shared.hardware import Hardware
-from veilvit_shared.int8 import with_int8
-from veilvit_shared.messages import ServedPrecision, Serving
-from veilvit_shared.network import Logits, TileNetwork, Weights
+from veilvit_shared.nn.hardware import Hardware
+from veilvit_shared.nn.int8 import with_int8
+from veilvit_shared.nn.network import Logits, TileNetwork, Weights
+from veilvit_shared.protocol.messages import ServedPrecision, Serving
 
 
 class Pass:

@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load
 
 from veilvit_shared.errors import RefusedError
-from veilvit_shared.examples import Examples, RowFile
-from veilvit_shared.messages import NetworkSpec
+from veilvit_shared.protocol.messages import NetworkSpec
+from veilvit_shared.training.examples import Examples, RowFile
 
 
 def count_images(spec: NetworkSpec, shard: Path) -> int:

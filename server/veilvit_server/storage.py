@@ -13,7 +13,7 @@ import obstore
 from obstore.store import S3Store
 
 from veilvit_server.settings import Settings
-from veilvit_shared.messages import MAX_SHARD_BYTES
+from veilvit_shared.protocol.messages import MAX_SHARD_BYTES
 
 _CHUNK_BYTES = 2**20
 

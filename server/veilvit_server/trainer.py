@@ -21,14 +21,14 @@ from veilvit_server.jobs import JobQueue, Lease, LeaseLostError
 from veilvit_server.loaded_models import load_weights
 from veilvit_server.settings import Settings
 from veilvit_server.storage import Storage
-from veilvit_shared.architectures import build_network
 from veilvit_shared.errors import NotFoundError, TrainingError
-from veilvit_shared.hardware import choose_hardware
-from veilvit_shared.messages import SPLITS, Progress
-from veilvit_shared.network import Weights
-from veilvit_shared.quantising import quantise
-from veilvit_shared.team import Team
-from veilvit_shared.training import StoppedError, Watcher, fine_tune
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.hardware import choose_hardware
+from veilvit_shared.nn.network import Weights
+from veilvit_shared.nn.quantising import quantise
+from veilvit_shared.protocol.messages import SPLITS, Progress
+from veilvit_shared.training.distributed import Team
+from veilvit_shared.training.loop import StoppedError, Watcher, fine_tune
 
 _POLL_SECONDS = 0.2
 _OUTAGES = (OperationalError, BucketError)
@@ -101,13 +101,17 @@ class Trainer:
             )
             network = build_network(lease.network, load_weights(storage, lease.base_file))
             recipe = lease.request.recipe
-            stem = quantise(network, train, recipe.frozen_blocks) if hardware.int8 else {}
+            stem = (
+                quantise(network, train.calibration_sample(), recipe.frozen_blocks)
+                if hardware.int8
+                else {}
+            )
             progress = fine_tune(
                 network, train, validation, recipe, hardware, keeper, self._team, stem
             )
             if not self._team.leads:
                 return
-            int8 = quantise(network, train, done=stem) if hardware.int8 else {}
+            int8 = quantise(network, train.calibration_sample(), done=stem) if hardware.int8 else {}
             serving = calibrate_and_choose(
                 network, int8, train, validation, hardware, recipe.tile_keep
             )

@@ -7,7 +7,7 @@ from veilvit_server.files import discard
 from veilvit_server.jobs import active_job
 from veilvit_server.tables import File, Model, Shard, Token, Version
 from veilvit_shared.errors import ConflictError, NotFoundError
-from veilvit_shared.messages import NetworkSpec
+from veilvit_shared.protocol.messages import NetworkSpec
 
 
 def not_trained(model: Model) -> ConflictError:

@@ -22,10 +22,10 @@ from veilvit_owner.audit.weight_matching import recover_model_key
 from veilvit_owner.keys import ModelKey
 from veilvit_owner.model_cipher import encrypt_model
 from veilvit_owner.reporter import Reporter
-from veilvit_shared.cipher import Cipher, turn
-from veilvit_shared.network import Weights
+from veilvit_shared.cipher.base import Cipher, turn
+from veilvit_shared.cipher.tiling import Pixels
+from veilvit_shared.nn.network import Weights
 from veilvit_shared.parallel import in_parallel
-from veilvit_shared.tiling import Pixels
 
 
 class Budget(NamedTuple):

@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 
 from veilvit_owner.audit.jigsaw import Effort, solve
 from veilvit_owner.audit.symmetry import FACING, MIRROR, THEN, Indices, turned_values
-from veilvit_shared.tiling import Pixels
+from veilvit_shared.cipher.tiling import Pixels
 
 Floats = NDArray[np.float64]
 _MOST_TILES = 60_000

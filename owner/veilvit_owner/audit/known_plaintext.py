@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
 from veilvit_owner.audit.symmetry import Indices, turned_values
-from veilvit_shared.tiling import Pixels, Tiling
+from veilvit_shared.cipher.tiling import Pixels, Tiling
 
 Floats = NDArray[np.float32]
 

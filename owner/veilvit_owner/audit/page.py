@@ -10,9 +10,9 @@ import numpy as np
 from veilvit_owner.audit.run import Audit
 from veilvit_owner.audit.symmetry import Indices
 from veilvit_owner.pages import render
+from veilvit_shared.cipher.tiling import Pixels
 from veilvit_shared.files import replace_private
-from veilvit_shared.pictures import data_url, png, sheet
-from veilvit_shared.tiling import Pixels
+from veilvit_shared.photos.pictures import data_url, png, sheet
 
 _WORST_ROWS, _OTHER_ROWS = 12, 12
 _NEEDS = {

@@ -11,7 +11,7 @@ from torch import Tensor
 from veilvit_owner.audit.neighbours import Rehearsal
 from veilvit_owner.audit.symmetry import Indices
 from veilvit_owner.audit.tile_model import TileModel, describe, fit
-from veilvit_shared.tiling import Pixels, Tiling
+from veilvit_shared.cipher.tiling import Pixels, Tiling
 
 
 class PlacementModel:

@@ -10,8 +10,8 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from veilvit_owner.audit.symmetry import FACING, MIRROR, THEN, turned_values
-from veilvit_shared.photos import read_photo
-from veilvit_shared.tiling import Pixels, Tiling
+from veilvit_shared.cipher.tiling import Pixels, Tiling
+from veilvit_shared.photos.reading import read_photo
 
 VIEWS = 6
 HAND_SHAKE = 0.06

@@ -18,9 +18,9 @@ from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.sampling import Sample, draw_sample, typical_side
 from veilvit_owner.sources import is_archive, photos_under
+from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import InputError
-from veilvit_shared.photos import read_photo
-from veilvit_shared.tiling import Pixels, Tiling
+from veilvit_shared.photos.reading import read_photo
 
 RECOGNISABLE = 0.5  # of neighbours restored; above it, outlines come back
 FRAGMENTS = 0.2

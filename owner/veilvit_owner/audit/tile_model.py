@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from veilvit_owner.audit.symmetry import turned_positions
-from veilvit_shared.tiling import Pixels
+from veilvit_shared.cipher.tiling import Pixels
 
 _TO_LUMA_AND_CHROMA = torch.tensor([[0.3, 0.59, 0.11], [1, -1, 0], [-0.5, -0.5, 1]])
 _COARSE = 4

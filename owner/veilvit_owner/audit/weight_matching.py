@@ -5,7 +5,7 @@ from torch import Tensor
 
 from veilvit_owner.audit.symmetry import Indices
 from veilvit_owner.model_cipher import EMBEDDING
-from veilvit_shared.network import Weights
+from veilvit_shared.nn.network import Weights
 
 
 def recover_model_key(encrypted: Weights, public: Weights, blocks: int) -> tuple[Indices, Indices]:

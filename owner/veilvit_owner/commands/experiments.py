@@ -13,9 +13,9 @@ from veilvit_owner.display import TerminalReporter, print_table, say
 from veilvit_owner.flags import AsJson
 from veilvit_owner.options import Options
 from veilvit_owner.recipes import check_training
-from veilvit_shared.backbones import DEFAULT_BACKBONE
+from veilvit_shared.cipher.tiling import SCHEMES, Scheme
 from veilvit_shared.errors import InputError
-from veilvit_shared.tiling import SCHEMES, Scheme
+from veilvit_shared.protocol.backbones import DEFAULT_BACKBONE
 
 if TYPE_CHECKING:
     from veilvit_owner.experiments.findings import Findings

@@ -14,8 +14,8 @@ from veilvit_owner.options import Options
 from veilvit_owner.owner import Owner
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import replace_private
-from veilvit_shared.messages import ModelInfo
-from veilvit_shared.pictures import png
+from veilvit_shared.photos.pictures import png
+from veilvit_shared.protocol.messages import ModelInfo
 
 _DRY_RUN_PICTURE = Path("veilvit-dry-run.png")
 

@@ -12,7 +12,7 @@ from veilvit_owner.flags import AsJson, Connect
 from veilvit_owner.home import Home
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import write_private
-from veilvit_shared.messages import NAME_PATTERN
+from veilvit_shared.protocol.messages import NAME_PATTERN
 
 
 def register(

@@ -25,11 +25,11 @@ from veilvit_owner.experiments.table1 import common_recipe, plain_model, restric
 from veilvit_owner.options import Options
 from veilvit_owner.records import RecipeName
 from veilvit_owner.sources import photo_bytes
-from veilvit_shared.cipher import turn
-from veilvit_shared.examples import Examples
-from veilvit_shared.network import scale
-from veilvit_shared.photos import read_for
-from veilvit_shared.tiling import Pixels, Tiling
+from veilvit_shared.cipher.base import turn
+from veilvit_shared.cipher.tiling import Pixels, Tiling
+from veilvit_shared.nn.network import scale
+from veilvit_shared.photos.reading import read_for
+from veilvit_shared.training.examples import Examples
 
 LEVELS = 8  # of 255
 _FIXED_SHARES = (0, 0.25, 0.5, 1)

@@ -3,9 +3,9 @@
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from veilvit_shared.cipher import Cipher
-from veilvit_shared.examples import Indices, RowFile
-from veilvit_shared.tiling import Pixels
+from veilvit_shared.cipher.base import Cipher
+from veilvit_shared.cipher.tiling import Pixels
+from veilvit_shared.training.examples import Indices, RowFile
 
 
 class Augmented:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from veilvit_shared.network import TileNetwork, Weights
+from veilvit_shared.nn.network import TileNetwork, Weights
 
 
 def pruned(weights: Weights, share: float) -> Weights:

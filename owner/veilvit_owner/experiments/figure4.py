@@ -8,8 +8,8 @@ from veilvit_owner.experiments.findings import Findings
 from veilvit_owner.experiments.material import Photos, conventional, seeded_keys
 from veilvit_owner.options import Options
 from veilvit_shared.errors import InputError, PhotoError
-from veilvit_shared.photos import read_for, read_photo_and_side
-from veilvit_shared.pictures import png, sheet
+from veilvit_shared.photos.pictures import png, sheet
+from veilvit_shared.photos.reading import read_for, read_photo_and_side
 
 _FIXED = (128, 512)
 

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 from veilvit_shared.files import replace_private
-from veilvit_shared.hardware import Hardware
-from veilvit_shared.messages import Message
+from veilvit_shared.nn.hardware import Hardware
+from veilvit_shared.protocol.messages import Message
 
 
 class Accuracy(Message):

@@ -21,16 +21,16 @@ from veilvit_owner.records import Keys
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.sources import digest, photo_bytes
 from veilvit_owner.survey import Surveyed
-from veilvit_shared.architectures import build_network
-from veilvit_shared.examples import Examples, RowFile, pieces
+from veilvit_shared.cipher.tiling import Pixels
 from veilvit_shared.files import replace_private
-from veilvit_shared.hardware import choose_hardware
-from veilvit_shared.messages import Progress, Recipe
-from veilvit_shared.network import TileNetwork, Weights
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.hardware import choose_hardware
+from veilvit_shared.nn.network import TileNetwork, Weights
 from veilvit_shared.parallel import in_parallel
-from veilvit_shared.photos import read_for
-from veilvit_shared.tiling import Pixels
-from veilvit_shared.training import Watcher, fine_tune
+from veilvit_shared.photos.reading import read_for
+from veilvit_shared.protocol.messages import Progress, Recipe
+from veilvit_shared.training.examples import Examples, RowFile, pieces
+from veilvit_shared.training.loop import Watcher, fine_tune
 
 Found = TypeVar("Found")
 

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from veilvit_owner.checkpoints import Checkpoint
 from veilvit_owner.records import Normalisation
-from veilvit_shared.messages import NetworkSpec
-from veilvit_shared.network import TileNetwork, on_a_grid
+from veilvit_shared.nn.network import TileNetwork, on_a_grid
+from veilvit_shared.protocol.messages import NetworkSpec
 
 RESNET = Checkpoint(
     "resnet18.a1_in1k",

@@ -19,9 +19,9 @@ from veilvit_owner.recipes import choose_recipe
 from veilvit_owner.records import Keys
 from veilvit_owner.watermark.mark import Mark
 from veilvit_owner.watermark.registration import CONTROL_PHOTOS, control_recipe
-from veilvit_shared.architectures import build_network
-from veilvit_shared.messages import Recipe
-from veilvit_shared.network import TileNetwork, Weights
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.network import TileNetwork, Weights
+from veilvit_shared.protocol.messages import Recipe
 
 Group = Literal["stolen", "innocent", "removal"]
 

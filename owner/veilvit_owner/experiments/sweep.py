@@ -24,9 +24,9 @@ from veilvit_owner.experiments.lab import Lab, Trained
 from veilvit_owner.experiments.material import Photos, seeded_keys
 from veilvit_owner.options import PAPER_WARNING, Options
 from veilvit_owner.recipes import choose_recipe, thesis_recipe
-from veilvit_shared.int8 import with_int8
-from veilvit_shared.quantising import quantise
-from veilvit_shared.tiling import Tiling
+from veilvit_shared.cipher.tiling import Tiling
+from veilvit_shared.nn.int8 import with_int8
+from veilvit_shared.nn.quantising import quantise
 
 # Validation accuracy and hours, for Swin-B from scratch on ten Food-101 classes.
 _THESIS = {
@@ -132,7 +132,7 @@ def _restored(lab: Lab, source: Path, photos: Photos, options: Options) -> float
 def _query_ms(lab: Lab, model: Trained, photos: Photos) -> float:
     """The median for a lone image, in int8 where a server on this machine would try it."""
     with lab.examples(model.keys, photos.train[:2]) as examples:
-        layers = quantise(model.network, examples) if lab.hardware.int8 else {}
+        layers = quantise(model.network, examples.calibration_sample()) if lab.hardware.int8 else {}
         tiles, network = examples.tiles[np.arange(1)], with_int8(model.network, layers)
     times = timeit.repeat(lambda: network.logits(tiles, lab.hardware), number=1, repeat=11)
     return round(1000 * statistics.median(times), 1)

@@ -17,7 +17,7 @@ from veilvit_owner.options import Options
 from veilvit_owner.recipes import mismatch_recipe, paper_recipe
 from veilvit_owner.records import RecipeName
 from veilvit_shared.errors import InputError
-from veilvit_shared.messages import Recipe
+from veilvit_shared.protocol.messages import Recipe
 
 _OURS = ("conventional_(moved)", "proposed_(fixed)")
 _PUBLISHED_PLAIN = 0.9904

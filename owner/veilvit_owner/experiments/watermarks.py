@@ -18,8 +18,8 @@ from veilvit_owner.survey import Surveyed
 from veilvit_owner.watermark.bits import MATCH_BELOW, BitKeys
 from veilvit_owner.watermark.record import tensors_hash
 from veilvit_shared.errors import InputError
-from veilvit_shared.examples import Examples
-from veilvit_shared.network import TileNetwork, scale
+from veilvit_shared.nn.network import TileNetwork, scale
+from veilvit_shared.training.examples import Examples
 
 _PUBLISHED_PROBES = 10
 _GROUPS = ("stolen", "innocent", "removal")

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from pydantic import Field
 
 from veilvit_shared.files import read_record, write_private
-from veilvit_shared.messages import Message
+from veilvit_shared.protocol.messages import Message
 
 Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 

@@ -15,7 +15,7 @@ from veilvit_owner.watermark.commitment import Commitment, Hex32
 from veilvit_owner.watermark.mark import MOST_LAYERS, PROBES, Mark, Tensors, is_keyless
 from veilvit_shared.errors import InputError, first_problem
 from veilvit_shared.files import write_private
-from veilvit_shared.messages import Message
+from veilvit_shared.protocol.messages import Message
 
 _MAX_BYTES = 64 * 2**20
 

@@ -21,14 +21,14 @@ from veilvit_owner.sampling import Sample, draw_sample
 from veilvit_owner.watermark.commitment import Commitment, signing_key
 from veilvit_owner.watermark.mark import Mark
 from veilvit_owner.watermark.record import Header, Record, model_hash, record_digest, tensors_hash
-from veilvit_shared.architectures import build_network
 from veilvit_shared.errors import InputError
-from veilvit_shared.examples import Examples
 from veilvit_shared.files import replace_private
-from veilvit_shared.hardware import choose_hardware
-from veilvit_shared.messages import Recipe
-from veilvit_shared.network import Weights
-from veilvit_shared.training import fine_tune
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.hardware import choose_hardware
+from veilvit_shared.nn.network import Weights
+from veilvit_shared.protocol.messages import Recipe
+from veilvit_shared.training.examples import Examples
+from veilvit_shared.training.loop import fine_tune
 
 CONTROL_PHOTOS = 48
 

@@ -13,7 +13,7 @@ from veilvit_owner.watermark.mark import Verdict
 from veilvit_owner.watermark.record import Record, model_hash
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import read_record
-from veilvit_shared.network import Weights
+from veilvit_shared.nn.network import Weights
 
 MAX_SUSPECT_BYTES = 8 * 2**30
 MAX_TENSORS = 10_000

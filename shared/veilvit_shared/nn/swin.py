@@ -9,8 +9,8 @@ import torch
 from timm.models.swin_transformer import WindowAttention, get_relative_position_index
 from torch import Tensor
 
-from veilvit_shared.messages import NetworkSpec
-from veilvit_shared.network import TileNetwork, on_a_grid
+from veilvit_shared.nn.network import TileNetwork, on_a_grid
+from veilvit_shared.protocol.messages import NetworkSpec
 
 _WINDOW = 7
 

@@ -5,7 +5,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from veilvit_shared.tiling import Pixels, Tiling
+from veilvit_shared.cipher.tiling import Pixels, Tiling
 
 # Turns a random byte into a normal deviate.
 _NORMAL = np.array([NormalDist().inv_cdf((byte + 0.5) / 256) for byte in range(256)])

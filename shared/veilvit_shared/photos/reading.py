@@ -2,8 +2,6 @@
 
 import io
 import math
-import os
-import re
 import struct
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -14,31 +12,15 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from veilvit_shared.bit_depth import Source, in_eight_bits
+from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import PhotoError
 from veilvit_shared.parallel import Item, Result, in_parallel
-from veilvit_shared.tiling import Pixels, Tiling
+from veilvit_shared.photos.bit_depth import Source, in_eight_bits
 
 MAX_PIXELS = 250_000_000
 MAX_FILE_BYTES = 2**30
-NOT_A_PHOTO = "its name is not that of a JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP or GIF."
-_PHOTO_NAME = re.compile(
-    r"\.(jpe?g|jpe|jfif|png|hei[cf]|hif|webp|tiff?|bmp|gif|avif)$", re.IGNORECASE
-)
 # Pillow's other decoders include one that runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "HEIF", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
-_CLUTTER = {
-    *(
-        "__macosx",
-        "icon\r",
-        "thumbs.db",
-        "desktop.ini",
-        "$recycle.bin",
-        "system volume information",
-    ),
-    *("lost+found", "@eadir", "@recycle", "#recycle", "#snapshot"),
-    *("veilvit-audit", "veilvit-demo", "veilvit-experiments", "veilvit-dry-run.png"),
-}
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -55,34 +37,6 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 Photo = str | Path | bytes | Image.Image | Pixels
-
-
-def is_clutter(name: str) -> bool:
-    """Whether a file or folder is one that systems, or our own reports, leave beside photos."""
-    return name.startswith(".") or name.casefold() in _CLUTTER
-
-
-def is_photo(name: str) -> bool:
-    return not is_clutter(name) and _PHOTO_NAME.search(name) is not None
-
-
-def find_photos(folder: Path) -> Iterator[Path]:
-    return (path for path in find_files(folder) if is_photo(path.name))
-
-
-def find_files(folder: Path) -> Iterator[Path]:
-    """Every file under a folder but the clutter, in a fixed order."""
-    visited = set()
-    for parent, folders, files in os.walk(folder, followlinks=True, onerror=_raise):
-        real = Path(parent).resolve()
-        if real in visited:  # a link can lead back to its own parent
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not is_clutter(name))
-        for name in sorted(files):
-            if not is_clutter(name):
-                yield Path(parent, name)
 
 
 def read_for(tiling: Tiling, photo: Photo) -> Pixels:
@@ -137,10 +91,6 @@ def read_each(
             return error
 
     return in_parallel(attempt, photos)
-
-
-def _raise(error: OSError) -> None:
-    raise error
 
 
 def _from_array(array: Pixels) -> Image.Image:

@@ -5,9 +5,9 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from veilvit_shared.cipher import Cipher
+from veilvit_shared.cipher.base import Cipher
 from veilvit_shared.files import read_record, write_private
-from veilvit_shared.messages import MAX_CLASSES, Identifier, Message, ModelName, Token
+from veilvit_shared.protocol.messages import MAX_CLASSES, Identifier, Message, ModelName, Token
 
 
 class Invitation(Message):

@@ -10,10 +10,11 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-from veilvit_shared.hardware import Hardware
-from veilvit_shared.network import TileNetwork, as_input
+from veilvit_shared.nn.hardware import Hardware
+from veilvit_shared.nn.network import TileNetwork, as_input
 
 Indices = NDArray[np.intp]
+_CALIBRATION_IMAGES = 12
 
 
 class TileSource(Protocol):
@@ -25,6 +26,10 @@ class TileSource(Protocol):
 class Examples(NamedTuple):
     tiles: TileSource
     labels: NDArray[np.int64]
+
+    def calibration_sample(self) -> NDArray[np.uint8]:
+        """A few images of as many classes as can be, for `quantise`."""
+        return self.tiles[class_by_class(self.labels)[:_CALIBRATION_IMAGES]]
 
 
 def pieces(images: Indices, most: int) -> Iterator[Indices]:

@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
-from veilvit_shared.closed_form import calibrating_scale, ridge
 from veilvit_shared.errors import TrainingError
-from veilvit_shared.examples import Examples, Indices, Tokens, class_by_class, pieces
-from veilvit_shared.hardware import Hardware
-from veilvit_shared.int8 import with_int8
-from veilvit_shared.messages import EpochResult, Progress, Recipe
-from veilvit_shared.network import TileNetwork, Weights
-from veilvit_shared.optimiser import Optimiser
-from veilvit_shared.team import Team
+from veilvit_shared.nn.hardware import Hardware
+from veilvit_shared.nn.int8 import with_int8
+from veilvit_shared.nn.network import TileNetwork, Weights
+from veilvit_shared.protocol.messages import EpochResult, Progress, Recipe
+from veilvit_shared.training.closed_form import calibrating_scale, ridge
+from veilvit_shared.training.distributed import Team
+from veilvit_shared.training.examples import Examples, Indices, Tokens, class_by_class, pieces
+from veilvit_shared.training.optimiser import Optimiser
 
 _HEAD_START_IMAGES = (320, 2048)  # at least and at most
 _HEAD_START_A_CLASS = 16

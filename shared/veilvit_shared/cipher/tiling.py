@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from veilvit_shared.backbones import Geometry
-from veilvit_shared.messages import Message
+from veilvit_shared.protocol.backbones import Geometry
+from veilvit_shared.protocol.messages import Message
 
 Scheme = Literal["mosaic", "paper"]
 SCHEMES: tuple[Scheme, ...] = get_args(Scheme)

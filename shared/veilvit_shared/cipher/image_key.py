@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from veilvit_shared.messages import Message
+from veilvit_shared.protocol.messages import Message
 
 
 def _checked_permutation(order: tuple[int, ...]) -> tuple[int, ...]:

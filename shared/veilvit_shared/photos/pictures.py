@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from veilvit_shared.tiling import Pixels
+from veilvit_shared.cipher.tiling import Pixels
 
 SIDE, _GAP, _TITLE_HEIGHT = 224, 8, 28
 

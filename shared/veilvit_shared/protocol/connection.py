@@ -25,7 +25,7 @@ from veilvit_shared.errors import (
     VeilvitError,
     first_problem,
 )
-from veilvit_shared.messages import ErrorReply
+from veilvit_shared.protocol.messages import ErrorReply
 
 MAX_REPLY_BYTES = 16 * 2**20
 RETRY_SECONDS = 90

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
-from veilvit_shared.backbones import ARCHITECTURES, Geometry
 from veilvit_shared.errors import InputError
+from veilvit_shared.protocol.backbones import ARCHITECTURES, Geometry
 
 CHECKSUM_HEADER = "X-Checksum-SHA256"
 MAX_EVENTS = 100

@@ -6,8 +6,8 @@ A scale is either fixed or a token's own, so an answer never depends on the rest
 import torch
 from torch import Tensor, nn
 
-from veilvit_shared.architectures import build_network
-from veilvit_shared.network import TileNetwork, Weights
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.network import TileNetwork, Weights
 
 _PARTS = ("whole", "steps", "bias", "gains", "shifts", "zero", "per_token")
 TOP_LEVEL = 255

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from veilvit_shared.messages import NetworkSpec
-from veilvit_shared.network import TileNetwork
+from veilvit_shared.nn.network import TileNetwork
+from veilvit_shared.protocol.messages import NetworkSpec
 
 
 class Vit(TileNetwork):

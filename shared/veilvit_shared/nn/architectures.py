@@ -7,10 +7,10 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from veilvit_shared.messages import NetworkSpec
-from veilvit_shared.network import TileNetwork
-from veilvit_shared.swin import Swin
-from veilvit_shared.vit import Vit
+from veilvit_shared.nn.network import TileNetwork
+from veilvit_shared.nn.swin import Swin
+from veilvit_shared.nn.vit import Vit
+from veilvit_shared.protocol.messages import NetworkSpec
 
 
 def build_network(spec: NetworkSpec, weights: Mapping[str, Tensor] | None = None) -> TileNetwork:

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from veilvit_shared.hardware import Hardware
-from veilvit_shared.messages import NetworkSpec
+from veilvit_shared.nn.hardware import Hardware
+from veilvit_shared.protocol.messages import NetworkSpec
 
 Weights = dict[str, Tensor]
 Logits = NDArray[np.float32]

@@ -8,8 +8,8 @@ import torch
 from timm.scheduler import CosineLRScheduler
 from torch import nn
 
-from veilvit_shared.messages import Recipe
-from veilvit_shared.network import TileNetwork, Weights
+from veilvit_shared.nn.network import TileNetwork, Weights
+from veilvit_shared.protocol.messages import Recipe
 
 _WARM_UP_SHARE = 0.1
 _LEAST_WARM_UP = 10  # steps; Adam's first ones are large, however small the gradient

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import Field, StrictInt, ValidationError
 
 from veilvit_shared.errors import first_problem
-from veilvit_shared.messages import Message
+from veilvit_shared.protocol.messages import Message
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 MAX_QUERY_IMAGES = 64

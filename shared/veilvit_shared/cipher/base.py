@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import model_validator
 
+from veilvit_shared.cipher.image_key import ImageKey
+from veilvit_shared.cipher.tiling import Pixels, Tiling
+from veilvit_shared.cipher.veil import veil
 from veilvit_shared.errors import InputError
-from veilvit_shared.image_key import ImageKey
-from veilvit_shared.messages import Message
-from veilvit_shared.tiling import Pixels, Tiling
-from veilvit_shared.veil import veil
+from veilvit_shared.protocol.messages import Message
 
 TURNS = 8
 

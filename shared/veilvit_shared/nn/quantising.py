@@ -4,14 +4,14 @@ Loud inputs are evened out against their weights, as in SmoothQuant (Xiao et al.
 rounding error is made up for by the weights that are rounded later, as in GPTQ (Frantar et al.).
 """
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from veilvit_shared.examples import Examples, class_by_class
-from veilvit_shared.int8 import TOP_LEVEL
-from veilvit_shared.network import TileNetwork, Weights, scale
+from veilvit_shared.nn.int8 import TOP_LEVEL
+from veilvit_shared.nn.network import TileNetwork, Weights, scale
 
-_SAMPLE_IMAGES = 12
 # Without VNNI, two products are summed in 16 bits, which larger weights would overflow.
 _LARGEST_WEIGHT = 64
 _EVENING = 0.35
@@ -23,11 +23,13 @@ _AFTER_A_NORM = ("qkv", "fc1")  # their tokens are alike in size, so one scale s
 
 @torch.no_grad()
 def quantise(
-    network: TileNetwork, examples: Examples, blocks: int | None = None, done: Weights | None = None
+    network: TileNetwork,
+    sample: NDArray[np.uint8],
+    blocks: int | None = None,
+    done: Weights | None = None,
 ) -> Weights:
     """The linear layers of the first `blocks`, for `with_int8`. Those in `done` are kept."""
     layers = dict(done or {})
-    sample = examples.tiles[class_by_class(examples.labels)[:_SAMPLE_IMAGES]]
     tokens = network.embed(scale(torch.tensor(sample)))
     for number, block in enumerate(network.block_names()[:blocks]):
         hooks = []

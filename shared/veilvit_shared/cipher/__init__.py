@@ -1,0 +1,1 @@
+"""The two schemes that encrypt an image."""

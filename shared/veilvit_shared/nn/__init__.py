@@ -1,0 +1,1 @@
+"""The networks, which read tiles and not whole images."""

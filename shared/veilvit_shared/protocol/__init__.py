@@ -1,0 +1,1 @@
+"""What owner, client and server say to each other over HTTP."""

@@ -1,0 +1,1 @@
+"""Fine-tuning. `loop` has the one training loop."""
