@@ -11,10 +11,10 @@ from skimage import data
 
 from parties import NETWORK, TINY
 from veilvit_owner.checkpoints import find_checkpoint, plain_weights
-from veilvit_server import runner
-from veilvit_server.fast_path import calibrate_and_choose
-from veilvit_server.glance import lead_for_some_tiles, leads, places_to_see
-from veilvit_server.runner import Pass, Runner
+from veilvit_server.serving import runner
+from veilvit_server.serving.fast_path import calibrate_and_choose
+from veilvit_server.serving.glance import lead_for_some_tiles, leads, places_to_see
+from veilvit_server.serving.runner import Pass, Runner
 from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.nn import quantising
 from veilvit_shared.nn.architectures import build_network

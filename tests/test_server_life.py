@@ -15,12 +15,12 @@ from sqlalchemy import update
 from parties import NETWORK, TINY, Server, put, wait_for
 from veilvit_client import Client
 from veilvit_owner import Options, Owner
-from veilvit_server import tables
-from veilvit_server.database import Database
-from veilvit_server.files import Files
-from veilvit_server.janitor import tidy
-from veilvit_server.jobs import JobQueue, LeaseLostError
 from veilvit_server.settings import Settings
+from veilvit_server.store import tables
+from veilvit_server.store.database import Database
+from veilvit_server.store.files import Files
+from veilvit_server.store.jobs import JobQueue, LeaseLostError
+from veilvit_server.worker.janitor import tidy
 from veilvit_shared.errors import TrainingError
 from veilvit_shared.protocol.inference import encode_query
 from veilvit_shared.protocol.messages import Progress, Serving

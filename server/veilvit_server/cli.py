@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import ssl
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -13,12 +13,12 @@ import typer
 import uvicorn
 from pydantic import ValidationError
 
-from veilvit_server import owners
-from veilvit_server.database import Database
-from veilvit_server.files import Files
 from veilvit_server.logs import set_up_logs
 from veilvit_server.settings import MIB, Settings
-from veilvit_server.supervisor import stop_with_parent, supervised_trainer
+from veilvit_server.store import owners
+from veilvit_server.store.database import Database
+from veilvit_server.store.files import Files
+from veilvit_server.worker.supervisor import stop_with_parent, supervised_trainer
 from veilvit_shared.errors import InputError, VeilvitError, first_problem
 
 app = typer.Typer(
@@ -59,7 +59,8 @@ def serve(
     owners.set_up(database, settings)
     training = supervised_trainer(settings.data) if trainer else nullcontext()
     with suppress(KeyboardInterrupt), training:
-        from veilvit_server.app import create_app  # torch is slow to load
+        from veilvit_server.api.app import create_app  # torch is slow to load
+        from veilvit_server.worker.janitor import keeping_tidy
 
         api = create_app(settings, database)
         config = uvicorn.Config(
@@ -77,7 +78,9 @@ def serve(
         _log.info("Serving at %s://%s, on %s", scheme, address, api.state.engine.hardware)
         if settings.owner_token_file.exists():
             _log.info("The owner token is in %s", settings.owner_token_file)
-        uvicorn.Server(config).run([listener])
+        engine = api.state.engine
+        with closing(engine), keeping_tidy(api.state.files, engine.models, settings):
+            uvicorn.Server(config).run([listener])
 
 
 @app.command()
@@ -93,7 +96,7 @@ def worker(
         if supervised:
             stop_with_parent()
         os.nice(5)  # queries come first
-        from veilvit_server.trainer import Trainer
+        from veilvit_server.worker.trainer import Trainer
 
         try:
             Trainer(settings).run()

@@ -6,9 +6,9 @@ from pathlib import Path
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from veilvit_server.files import Files, discard
 from veilvit_server.settings import Settings
-from veilvit_server.tables import Job, Model, Shard, Version, new_id
+from veilvit_server.store.files import Files, discard
+from veilvit_server.store.tables import Job, Model, Shard, Version, new_id
 from veilvit_shared.protocol.messages import (
     ACTIVE_STATES,
     MAX_EVENTS,

@@ -2,11 +2,10 @@
 
 from fastapi import APIRouter
 
-from veilvit_server.catalogue import describe
-from veilvit_server.dependencies import Name, OwnCatalogue, TheEngine
-from veilvit_server.files import delete_with_files
-from veilvit_server.janitor import unload_unserved
-from veilvit_server.versions import find_version, rotate
+from veilvit_server.api.dependencies import Name, OwnCatalogue, TheEngine
+from veilvit_server.store.catalogue import describe
+from veilvit_server.store.files import delete_with_files
+from veilvit_server.store.versions import find_version, rotate
 from veilvit_shared.protocol.messages import (
     JobRequest,
     ModelInfo,
@@ -39,7 +38,7 @@ def describe_model(name: Name, catalogue: OwnCatalogue) -> ModelInfo:
 def delete_model(name: Name, catalogue: OwnCatalogue, engine: TheEngine) -> None:
     with catalogue.writing(name) as (session, model):
         delete_with_files(session, model)
-    unload_unserved(catalogue.files, engine.models)
+    engine.models.drop_unserved(catalogue.files.database)
 
 
 @router.post("/{name}/jobs", status_code=202)

@@ -3,10 +3,10 @@
 from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
-from veilvit_server import tokens
-from veilvit_server.database import Database
 from veilvit_server.settings import Settings
-from veilvit_server.tables import File, Model, Owner, Token
+from veilvit_server.store import tokens
+from veilvit_server.store.database import Database
+from veilvit_server.store.tables import File, Model, Owner, Token
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import replace_private
 from veilvit_shared.protocol.messages import checked_name

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from veilvit_server.glance import leads, places_to_see
+from veilvit_server.serving.glance import leads, places_to_see
 from veilvit_shared.nn.hardware import Hardware
 from veilvit_shared.nn.int8 import with_int8
 from veilvit_shared.nn.network import Logits, TileNetwork, Weights

@@ -3,9 +3,9 @@
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from veilvit_server.files import discard
-from veilvit_server.jobs import active_job
-from veilvit_server.tables import File, Model, Shard, Token, Version
+from veilvit_server.store.files import discard
+from veilvit_server.store.jobs import active_job
+from veilvit_server.store.tables import File, Model, Shard, Token, Version
 from veilvit_shared.errors import ConflictError, NotFoundError
 from veilvit_shared.protocol.messages import NetworkSpec
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from sqlalchemy import bindparam, delete, func, select
 from sqlalchemy.orm import Session
 
-from veilvit_server.files import Files
-from veilvit_server.jobs import active_job, end_job, note
 from veilvit_server.settings import MIB, Settings
-from veilvit_server.tables import Job, Model, Shard, Version
+from veilvit_server.store.files import Files
+from veilvit_server.store.jobs import active_job, end_job, note
+from veilvit_server.store.tables import Job, Model, Shard, Version
 from veilvit_shared.errors import (
     ConflictError,
     KeyMismatchError,

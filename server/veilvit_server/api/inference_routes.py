@@ -10,11 +10,11 @@ from fastapi.concurrency import run_in_threadpool
 from numpy.typing import NDArray
 from sqlalchemy import text
 
-from veilvit_server.dependencies import Name, OwnCatalogue, TheEngine
-from veilvit_server.loaded_models import Servable
-from veilvit_server.monitoring import IMAGES
-from veilvit_server.tables import Model, Token, Version
-from veilvit_server.versions import not_trained
+from veilvit_server.api.dependencies import Name, OwnCatalogue, TheEngine
+from veilvit_server.api.monitoring import IMAGES
+from veilvit_server.serving.loaded_models import Servable
+from veilvit_server.store.tables import Model, Token, Version
+from veilvit_server.store.versions import not_trained
 from veilvit_shared.errors import ForbiddenError, KeyMismatchError, RefusedError, TooLargeError
 from veilvit_shared.protocol import inference
 from veilvit_shared.protocol.messages import NetworkSpec, Serving

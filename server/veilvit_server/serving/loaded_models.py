@@ -2,14 +2,16 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from safetensors.torch import load_file
+from sqlalchemy import select
 
-from veilvit_server.runner import Runner
-from veilvit_server.storage import Storage
+from veilvit_server.serving.runner import Runner
+from veilvit_server.store.database import Database
+from veilvit_server.store.storage import Storage
+from veilvit_server.store.tables import Model, Version
 from veilvit_shared.errors import BusyError
 from veilvit_shared.nn.architectures import build_network, weights_bytes
 from veilvit_shared.nn.hardware import Hardware
@@ -56,9 +58,12 @@ class LoadedModels:
             # Its OpenMP threads end with it. Left idle, they would slow the engine's.
             return self.peek(model) or loader.submit(self._load, model).result()
 
-    def keep_only(self, files: Container[str]) -> None:
+    def drop_unserved(self, database: Database) -> None:
+        served = select(Version.file).join(Model).where(Version.number == Model.served_version)
+        with database.reading() as session:
+            files = set(session.scalars(served))
         with self._lock:
-            for file in [file for file in self._loaded if file not in files]:
+            for file in self._loaded.keys() - files:
                 del self._loaded[file]
 
     def _load(self, model: Servable) -> Runner:

@@ -9,10 +9,10 @@ from pathlib import Path
 from sqlalchemy import delete, func, or_, select, update
 from sqlalchemy.orm import Session
 
-from veilvit_server.database import Database
 from veilvit_server.settings import MIB, Settings
-from veilvit_server.storage import open_storage
-from veilvit_server.tables import File, Model
+from veilvit_server.store.database import Database
+from veilvit_server.store.storage import open_storage
+from veilvit_server.store.tables import File, Model
 from veilvit_shared.errors import NotFoundError, QuotaError
 
 _RESERVED_SECONDS = 24 * 3600

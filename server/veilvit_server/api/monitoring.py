@@ -11,10 +11,10 @@ from sqlalchemy import func, select
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from veilvit_server.dependencies import TheEngine
+from veilvit_server.api.dependencies import TheEngine
 from veilvit_server.logs import request_id
-from veilvit_server.owners import FIRST_OWNER
-from veilvit_server.tables import Job, Owner, new_id
+from veilvit_server.store.owners import FIRST_OWNER
+from veilvit_server.store.tables import Job, Owner, new_id
 from veilvit_shared.errors import ForbiddenError
 from veilvit_shared.protocol.messages import JOB_STATES
 

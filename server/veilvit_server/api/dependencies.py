@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import Depends, Path, Request
 
-from veilvit_server.catalogue import Catalogue
-from veilvit_server.engine import Engine
+from veilvit_server.serving.engine import Engine
+from veilvit_server.store.catalogue import Catalogue
 from veilvit_shared.protocol.messages import NAME_PATTERN
 
 

@@ -7,8 +7,8 @@ import time
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
-from veilvit_server.database import Database
-from veilvit_server.tables import Token
+from veilvit_server.store.database import Database
+from veilvit_server.store.tables import Token
 from veilvit_shared.errors import TokenError
 
 _BY_DIGEST = select(Token).where(Token.sha256 == bindparam("digest"))

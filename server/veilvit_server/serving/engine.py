@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from veilvit_server.loaded_models import LoadedModels, Servable
+from veilvit_server.serving.loaded_models import LoadedModels, Servable
 from veilvit_server.settings import MIB, Settings
-from veilvit_server.storage import Storage
+from veilvit_server.store.storage import Storage
 from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.nn.network import Logits
 

@@ -6,9 +6,9 @@ from typing import Annotated
 from fastapi import APIRouter, Path
 from sqlalchemy import func, select
 
-from veilvit_server import tokens
-from veilvit_server.dependencies import Name, OwnCatalogue
-from veilvit_server.tables import Token
+from veilvit_server.api.dependencies import Name, OwnCatalogue
+from veilvit_server.store import tokens
+from veilvit_server.store.tables import Token
 from veilvit_shared.errors import NotFoundError, QuotaError
 from veilvit_shared.protocol.messages import (
     InvitationInfo,

@@ -13,14 +13,14 @@ from obstore.exceptions import BaseError as BucketError
 from safetensors.torch import save_file
 from sqlalchemy.exc import OperationalError
 
-from veilvit_server import shards
-from veilvit_server.database import Database
-from veilvit_server.fast_path import calibrate_and_choose
-from veilvit_server.files import Files
-from veilvit_server.jobs import JobQueue, Lease, LeaseLostError
-from veilvit_server.loaded_models import load_weights
+from veilvit_server.serving.fast_path import calibrate_and_choose
+from veilvit_server.serving.loaded_models import load_weights
 from veilvit_server.settings import Settings
-from veilvit_server.storage import Storage
+from veilvit_server.store import shards
+from veilvit_server.store.database import Database
+from veilvit_server.store.files import Files
+from veilvit_server.store.jobs import JobQueue, Lease, LeaseLostError
+from veilvit_server.store.storage import Storage
 from veilvit_shared.errors import NotFoundError, TrainingError
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware

@@ -11,13 +11,13 @@ from fastapi.responses import StreamingResponse
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from veilvit_server.catalogue import Catalogue, describe, shard_numbers
-from veilvit_server.dependencies import Name, OwnCatalogue
-from veilvit_server.files import discard
+from veilvit_server.api.dependencies import Name, OwnCatalogue
 from veilvit_server.settings import MAX_KEPT_VERSIONS
-from veilvit_server.shards import count_images
-from veilvit_server.tables import File, Model, Shard, Version
-from veilvit_server.versions import find_version
+from veilvit_server.store.catalogue import Catalogue, describe, shard_numbers
+from veilvit_server.store.files import discard
+from veilvit_server.store.shards import count_images
+from veilvit_server.store.tables import File, Model, Shard, Version
+from veilvit_server.store.versions import find_version
 from veilvit_shared.errors import ConflictError, NotFoundError, RefusedError, TooLargeError
 from veilvit_shared.nn.architectures import weights_bytes, weights_problem
 from veilvit_shared.protocol.messages import (
