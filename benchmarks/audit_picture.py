@@ -13,9 +13,9 @@ from skimage import data
 
 from veilvit_owner import Options, Reporter
 from veilvit_owner.audit.attacks import QUICK, Attacks
-from veilvit_owner.datasets import find_dataset
-from veilvit_owner.keys import make_keys
-from veilvit_owner.sampling import draw_sample
+from veilvit_owner.data.datasets import find_dataset
+from veilvit_owner.data.sampling import draw_sample
+from veilvit_owner.method.keys import make_keys
 from veilvit_shared.cipher.tiling import Pixels, Scheme
 from veilvit_shared.photos.pictures import sheet
 from veilvit_shared.photos.reading import read_for

@@ -10,9 +10,9 @@ import numpy as np
 
 from veilvit_owner import Reporter
 from veilvit_owner.audit.attacks import QUICK, Attacks
-from veilvit_owner.datasets import find_dataset
-from veilvit_owner.keys import make_keys
-from veilvit_owner.sampling import draw_sample
+from veilvit_owner.data.datasets import find_dataset
+from veilvit_owner.data.sampling import draw_sample
+from veilvit_owner.method.keys import make_keys
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 
 PAPER = Tiling(scheme="paper", image_size=224, tile=16, cell=16)

@@ -15,10 +15,10 @@ from matplotlib.figure import Figure
 from veilvit_owner import Options, Reporter
 from veilvit_owner.audit.attacks import QUICK, Attacks
 from veilvit_owner.audit.run import FRAGMENTS
-from veilvit_owner.datasets import find_dataset
-from veilvit_owner.estimate import Probe
-from veilvit_owner.keys import make_keys
-from veilvit_owner.sampling import Sample, draw_sample
+from veilvit_owner.data.datasets import find_dataset
+from veilvit_owner.data.sampling import Sample, draw_sample
+from veilvit_owner.method.keys import make_keys
+from veilvit_owner.workflow.estimate import Probe
 from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.protocol.backbones import DEFAULT_BACKBONE
 

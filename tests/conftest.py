@@ -9,7 +9,8 @@ import torch
 from hypothesis import settings
 
 from parties import DATA, TINY, Server, write_photos
-from veilvit_owner import Options, Owner, keys
+from veilvit_owner import Options, Owner
+from veilvit_owner.method import keys
 
 # A suite started in the background inherits an ignored Ctrl-C, and would pass that on.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -13,14 +13,14 @@ from parties import TINY, needs_data
 from veilvit_owner import Options, Reporter
 from veilvit_owner.audit import jigsaw, repeated_views
 from veilvit_owner.audit.attacks import Attacks, Budget
-from veilvit_owner.audit.page import save_audit
 from veilvit_owner.audit.run import audit
 from veilvit_owner.audit.scoring import Layouts, chance, key_recovered, neighbours_restored
 from veilvit_owner.audit.symmetry import SIDE_AFTER, STEPS, turned_positions
-from veilvit_owner.checkpoints import find_checkpoint, network_spec, plain_weights
-from veilvit_owner.datasets import find_dataset
-from veilvit_owner.keys import make_keys
-from veilvit_owner.sampling import draw_sample
+from veilvit_owner.data.datasets import find_dataset
+from veilvit_owner.data.sampling import draw_sample
+from veilvit_owner.method.keys import make_keys
+from veilvit_owner.reports.audit_report import save_audit
+from veilvit_owner.workflow.pretrained import find_checkpoint, network_spec, plain_weights
 from veilvit_shared.cipher.base import turn
 from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.photos.reading import read_photo

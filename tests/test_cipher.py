@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from skimage import data
 
 from veilvit_owner import Options
-from veilvit_owner.keys import make_keys
+from veilvit_owner.method.keys import make_keys
 from veilvit_shared.cipher.base import Cipher, turn
 from veilvit_shared.cipher.image_key import ImageKey
 from veilvit_shared.cipher.tiling import Tiling

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from parties import TINY, Party, write_photos
-from veilvit_owner.datasets import find_dataset
-from veilvit_owner.records import parse_path, spell_path
-from veilvit_owner.selection import divide
-from veilvit_owner.sources import photo_bytes
-from veilvit_owner.survey import Surveyed
+from veilvit_owner.data.datasets import find_dataset
+from veilvit_owner.data.duplicates import Surveyed
+from veilvit_owner.data.photo_files import photo_bytes
+from veilvit_owner.data.splits import divide
+from veilvit_owner.keystore.records import parse_path, spell_path
 from veilvit_shared.errors import InputError
 
 

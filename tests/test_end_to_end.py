@@ -12,7 +12,7 @@ from leaks import files_under, find_leaks, secrets_of
 from parties import TINY, Party, Server, wiretap
 from veilvit_client import Invitation
 from veilvit_owner import Options, Owner
-from veilvit_owner.home import Home
+from veilvit_owner.keystore.home import Home
 from veilvit_shared.cipher.base import Cipher
 
 FLAGS = {

@@ -9,15 +9,15 @@ from PIL import Image
 
 from parties import TINY, Party, write_photos
 from veilvit_owner import Options, Reporter
-from veilvit_owner.experiments import lab as lab_module
+from veilvit_owner.experiments import runs as lab_module
 from veilvit_owner.experiments.adversarial import ThroughCipher, adversarial, craft
 from veilvit_owner.experiments.findings import Accuracy
-from veilvit_owner.experiments.lab import Lab, labels_of
-from veilvit_owner.experiments.material import conventional, draw_photos, seeded_keys
+from veilvit_owner.experiments.inputs import conventional, draw_photos, seeded_keys
+from veilvit_owner.experiments.runs import Lab, labels_of
 from veilvit_owner.experiments.sweep import recommend, sweep
 from veilvit_owner.experiments.table1 import check_claims, table1
 from veilvit_owner.experiments.watermarks import watermarks
-from veilvit_owner.recipes import thesis_recipe
+from veilvit_owner.workflow.recipes import thesis_recipe
 from veilvit_shared.photos.finding import find_photos
 from veilvit_shared.photos.reading import read_for
 from veilvit_shared.protocol.backbones import ARCHITECTURES

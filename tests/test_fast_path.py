@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from skimage import data
 
 from parties import NETWORK, TINY
-from veilvit_owner.checkpoints import find_checkpoint, plain_weights
+from veilvit_owner.workflow.pretrained import find_checkpoint, plain_weights
 from veilvit_server.serving import runner
 from veilvit_server.serving.fast_path import calibrate_and_choose
 from veilvit_server.serving.glance import lead_for_some_tiles, leads, places_to_see

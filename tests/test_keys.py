@@ -5,7 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from veilvit_owner import Options
-from veilvit_owner.keys import make_keys, restricted_pair
+from veilvit_owner.method.keys import make_keys, restricted_pair
 from veilvit_shared.errors import InputError
 
 

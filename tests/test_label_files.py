@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from veilvit_owner.datasets import find_dataset
+from veilvit_owner.data.datasets import find_dataset
 from veilvit_shared.errors import InputError
 
 FILES = ("img/Caf\u00e9 1.JPG", "img/b.png")

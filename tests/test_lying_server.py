@@ -6,7 +6,7 @@ import pytest
 from parties import Party, tcp_server
 from veilvit_client import Client, Invitation
 from veilvit_owner import Options, Owner
-from veilvit_owner.keys import make_keys
+from veilvit_owner.method.keys import make_keys
 from veilvit_shared.errors import BadReplyError, BusyError, InputError, UnreachableError
 from veilvit_shared.protocol import connection
 

@@ -6,16 +6,16 @@ from skimage import data
 
 from parties import TINY
 from veilvit_owner import Options
-from veilvit_owner.checkpoints import fetch, find_checkpoint, network_spec, plain_weights
-from veilvit_owner.keys import ModelKey, make_keys
-from veilvit_owner.model_cipher import (
+from veilvit_owner.keystore.records import Normalisation
+from veilvit_owner.method.keys import ModelKey, make_keys
+from veilvit_owner.method.model_cipher import (
     EMBEDDING,
     decrypt_model,
     encrypt_model,
     fold_normalisation,
     unfold_normalisation,
 )
-from veilvit_owner.records import Normalisation
+from veilvit_owner.workflow.pretrained import fetch, find_checkpoint, network_spec, plain_weights
 from veilvit_shared.cipher.image_key import ImageKey
 from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import build_network

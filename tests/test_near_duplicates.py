@@ -7,7 +7,7 @@ from skimage import data
 
 from aligned import form
 from parties import needs_data
-from veilvit_owner.near_duplicates import THUMBNAIL, find_near_duplicates, fingerprint
+from veilvit_owner.data.fingerprints import THUMBNAIL, find_near_duplicates, fingerprint
 from veilvit_shared.photos.finding import find_photos
 from veilvit_shared.photos.reading import read_photo
 

@@ -14,9 +14,10 @@ import veilvit_client
 import veilvit_owner
 from parties import TINY, Party, wait_for, wiretap, write_photos
 from veilvit_client import Client
-from veilvit_owner import Options, Owner, Reporter, sharding
+from veilvit_owner import Options, Owner, Reporter
 from veilvit_owner.options import PAPER_WARNING
-from veilvit_owner.remote import Remote
+from veilvit_owner.workflow import planning
+from veilvit_owner.workflow.remote import Remote
 from veilvit_shared.errors import (
     ConflictError,
     InputError,
@@ -43,7 +44,7 @@ def test_the_public_names():
 
 def test_an_interrupted_upload_resumes_with_the_same_keys(owner, tmp_path, monkeypatch):
     folder = write_photos(tmp_path / "photos", 4)
-    monkeypatch.setattr(sharding, "_SHARD_BYTES", 300_000)
+    monkeypatch.setattr(planning, "_SHARD_BYTES", 300_000)
     sent, mended, upload_shard = [], False, Remote.upload_shard
 
     def flaky(remote, name, split, number, shard):

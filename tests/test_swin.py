@@ -16,9 +16,14 @@ from skimage import data
 from parties import TINY, write_photos
 from veilvit_client import Client
 from veilvit_owner import Options
-from veilvit_owner.checkpoints import find_checkpoint, network_spec, plain_weights, public_weights
-from veilvit_owner.keys import make_keys
-from veilvit_owner.model_cipher import encrypt_model
+from veilvit_owner.method.keys import make_keys
+from veilvit_owner.method.model_cipher import encrypt_model
+from veilvit_owner.workflow.pretrained import (
+    find_checkpoint,
+    network_spec,
+    plain_weights,
+    public_weights,
+)
 from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware

@@ -5,8 +5,8 @@ import torch
 from timm.scheduler import CosineLRScheduler
 
 from parties import NETWORK, TINY
-from veilvit_owner.checkpoints import find_checkpoint, plain_weights
-from veilvit_owner.recipes import paper_recipe
+from veilvit_owner.workflow.pretrained import find_checkpoint, plain_weights
+from veilvit_owner.workflow.recipes import paper_recipe
 from veilvit_shared.errors import TrainingError
 from veilvit_shared.nn import hardware
 from veilvit_shared.nn.architectures import build_network

@@ -12,8 +12,8 @@ from safetensors.numpy import load
 from parties import TINY, Party, wait_for, write_photos
 from veilvit_client import Client
 from veilvit_owner import Options, Owner
-from veilvit_owner.records import parse_path
-from veilvit_owner.remote import Remote
+from veilvit_owner.keystore.records import parse_path
+from veilvit_owner.workflow.remote import Remote
 from veilvit_shared.errors import InputError, KeyMismatchError, UnreachableError
 from veilvit_shared.protocol.inference import encode_query
 

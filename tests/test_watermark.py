@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 
 from parties import COLOURS, NETWORK, TINY, Party
 from veilvit_owner import Options
-from veilvit_owner.checkpoints import find_checkpoint, plain_weights, public_weights
 from veilvit_owner.experiments import disguises
 from veilvit_owner.watermark.bits import BitKeys
 from veilvit_owner.watermark.mark import Mark
 from veilvit_owner.watermark.record import Record
 from veilvit_owner.watermark.restoring import change_in, cosine
 from veilvit_owner.watermark.verification import verify
+from veilvit_owner.workflow.pretrained import find_checkpoint, plain_weights, public_weights
 from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.speed import commands, local, memory, serving, training
 from benchmarks.speed.bench import Bench
 
-from veilvit_owner.demo import local_server
+from veilvit_owner.cli.demo import local_server
 
 PARTS = {
     "training": training.measure,

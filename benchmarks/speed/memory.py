@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 from benchmarks.speed.bench import TINY, Bench, compare
 
-from veilvit_owner.demo import local_server
+from veilvit_owner.cli.demo import local_server
 
 
 def measure(bench: Bench) -> None:

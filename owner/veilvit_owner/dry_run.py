@@ -6,11 +6,11 @@ from pathlib import Path
 
 from PIL import Image
 
-from veilvit_owner.datasets import Labelled, find_dataset
+from veilvit_owner.data.datasets import Labelled, find_dataset
+from veilvit_owner.data.sampling import draw_sample
 from veilvit_owner.options import PAPER_WARNING, Options
-from veilvit_owner.preparation import choose
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.sampling import draw_sample
+from veilvit_owner.workflow.preparation import choose
 from veilvit_shared.nn.architectures import weights_bytes
 from veilvit_shared.photos.pictures import sheet
 

@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 from pydantic import ConfigDict, Field, ValidationError
 
-from veilvit_owner.home import Home
-from veilvit_owner.records import Keys, Plan
+from veilvit_owner.keystore.home import Home
+from veilvit_owner.keystore.records import Keys, Plan
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import read_record, write_private
 from veilvit_shared.protocol.messages import Message, ModelName

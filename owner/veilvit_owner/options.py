@@ -4,8 +4,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from veilvit_owner.keys import can_fix
-from veilvit_owner.records import Keys, Plan
+from veilvit_owner.keystore.records import Keys, Plan
+from veilvit_owner.method.keys import can_fix
 from veilvit_shared.cipher.tiling import SCHEMES, Scheme, Tiling
 from veilvit_shared.errors import InputError
 from veilvit_shared.protocol.backbones import (

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from veilvit_client import Client
-from veilvit_owner.datasets import classes_of, contents_digest, find_dataset, root_of
-from veilvit_owner.evaluation import Evaluation, evaluate
-from veilvit_owner.home import Home
+from veilvit_owner.data.datasets import classes_of, contents_digest, find_dataset, root_of
+from veilvit_owner.keystore.home import Home
+from veilvit_owner.keystore.records import Keys, RecipeName, parse_path
 from veilvit_owner.options import Options
-from veilvit_owner.recipes import check_training, choose_recipe, name_of
-from veilvit_owner.records import Keys, RecipeName, parse_path
-from veilvit_owner.remote import Remote
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.settings import Settings
-from veilvit_owner.upload import send_missing, stored_shards
+from veilvit_owner.workflow.evaluation import Evaluation, evaluate
+from veilvit_owner.workflow.recipes import check_training, choose_recipe, name_of
+from veilvit_owner.workflow.remote import Remote
+from veilvit_owner.workflow.upload import send_missing, stored_shards
 from veilvit_shared.cipher.invitation import Invitation
 from veilvit_shared.errors import (
     ConflictError,
@@ -107,7 +107,7 @@ class Owner:
         if self._remote.describe(name).job:  # forget what an interrupted `add` never sent
             shards = {split: each[: stored[split]] for split, each in plan.shards.items()}
             plan = plan.model_copy(update={"shards": shards})
-        from veilvit_owner.additions import extend
+        from veilvit_owner.workflow.planning import extend
 
         thinned = Options.of(keys, plan).leaves_out_near_duplicates and not keep_near_duplicates
         self.home.replace_plan(name, extend(plan, keys, dataset, thinned, self._reporter))
@@ -182,7 +182,7 @@ class Owner:
         """Move a model, its versions and its photos to new keys. All its invitations end."""
         if not self._finish_rotation(name):
             self._current_keys(name)
-            from veilvit_owner.rotation import rotate
+            from veilvit_owner.workflow.rotation import rotate
 
             rotate(self._remote, self.home, self._remote.describe(name), self._reporter)
         return self._remote.describe(name)
@@ -211,7 +211,7 @@ class Owner:
         self, name: str, out: str | Path, photos: str | Path | None = None, *, audit: bool = True
     ) -> None:
         """Write an HTML page on a model: on `photos`, or else on those that it was made from."""
-        from veilvit_owner.report import write_report
+        from veilvit_owner.reports.model_report import write_report
 
         with self._client(name) as client:
             model, source = self._remote.describe(name), Path(photos) if photos else None
@@ -221,7 +221,7 @@ class Owner:
         """Save the served weights as safetensors. Decrypted, plain timm loads them."""
         refuse_existing(Path(out))
         keys = self._current_keys(name)
-        from veilvit_owner.export import download
+        from veilvit_owner.workflow.export import download
 
         download(self._remote, name, keys, Path(out), decrypt)
         if decrypt and keys.network.pooling == "mean":
@@ -273,7 +273,7 @@ class Owner:
                 f"The server already has a model {name!r}, whose keys are not on this machine.",
                 "Check --home, or choose another name.",
             )
-        from veilvit_owner.preparation import prepare
+        from veilvit_owner.workflow.preparation import prepare
 
         server, secret = self._remote.connection.server, self.home.secret()
         keys, plan = prepare(dataset, options, epochs, recipe, server, secret, self._reporter)

@@ -19,8 +19,8 @@ from veilvit_owner.audit.placement import PlacementModel, likeliest_pieces
 from veilvit_owner.audit.scoring import Layouts, key_recovered, neighbours_restored
 from veilvit_owner.audit.symmetry import Indices
 from veilvit_owner.audit.weight_matching import recover_model_key
-from veilvit_owner.keys import ModelKey
-from veilvit_owner.model_cipher import encrypt_model
+from veilvit_owner.method.keys import ModelKey
+from veilvit_owner.method.model_cipher import encrypt_model
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.cipher.base import Cipher, turn
 from veilvit_shared.cipher.tiling import Pixels

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from veilvit_owner.audit.symmetry import FACING, MIRROR, THEN, turned_positions
 from veilvit_owner.audit.tile_model import TileModel, describe, fit
-from veilvit_owner.keys import make_keys
+from veilvit_owner.method.keys import make_keys
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 
 _EDGE, _TEXTURE = 24, 24

@@ -10,14 +10,14 @@ import torch
 
 from veilvit_owner.audit.attacks import FULL, QUICK, Attacks, Budget, Outcome
 from veilvit_owner.audit.scoring import chance
-from veilvit_owner.checkpoints import find_checkpoint, network_spec, plain_weights
-from veilvit_owner.datasets import Labelled, find_dataset
-from veilvit_owner.keys import make_keys
-from veilvit_owner.near_duplicates import THUMBNAIL, find_near_duplicates, fingerprint
+from veilvit_owner.data.datasets import Labelled, find_dataset
+from veilvit_owner.data.fingerprints import THUMBNAIL, find_near_duplicates, fingerprint
+from veilvit_owner.data.photo_files import is_archive, photos_under
+from veilvit_owner.data.sampling import Sample, draw_sample, typical_side
+from veilvit_owner.method.keys import make_keys
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.sampling import Sample, draw_sample, typical_side
-from veilvit_owner.sources import is_archive, photos_under
+from veilvit_owner.workflow.pretrained import find_checkpoint, network_spec, plain_weights
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import InputError
 from veilvit_shared.photos.reading import read_photo

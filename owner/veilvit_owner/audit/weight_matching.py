@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from veilvit_owner.audit.symmetry import Indices
-from veilvit_owner.model_cipher import EMBEDDING
+from veilvit_owner.method.model_cipher import EMBEDDING
 from veilvit_shared.nn.network import Weights
 
 

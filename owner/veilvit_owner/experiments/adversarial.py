@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from veilvit_owner.data.photo_files import photo_bytes
 from veilvit_owner.experiments.findings import (
     Accuracy,
     Findings,
@@ -19,12 +20,11 @@ from veilvit_owner.experiments.findings import (
     new_plot,
     plot_accuracies,
 )
-from veilvit_owner.experiments.lab import Lab, Trained, labels_of
-from veilvit_owner.experiments.material import Photos, seeded_keys
+from veilvit_owner.experiments.inputs import Photos, seeded_keys
+from veilvit_owner.experiments.runs import Lab, Trained, labels_of
 from veilvit_owner.experiments.table1 import common_recipe, plain_model, restricted
+from veilvit_owner.keystore.records import RecipeName
 from veilvit_owner.options import Options
-from veilvit_owner.records import RecipeName
-from veilvit_owner.sources import photo_bytes
 from veilvit_shared.cipher.base import turn
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.nn.network import scale

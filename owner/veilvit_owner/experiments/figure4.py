@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from veilvit_owner.experiments.findings import Findings
-from veilvit_owner.experiments.material import Photos, conventional, seeded_keys
+from veilvit_owner.experiments.inputs import Photos, conventional, seeded_keys
 from veilvit_owner.options import Options
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.photos.pictures import png, sheet

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from veilvit_owner.checkpoints import Checkpoint
-from veilvit_owner.records import Normalisation
+from veilvit_owner.keystore.records import Normalisation
+from veilvit_owner.workflow.pretrained import Checkpoint
 from veilvit_shared.nn.network import TileNetwork, on_a_grid
 from veilvit_shared.protocol.messages import NetworkSpec
 

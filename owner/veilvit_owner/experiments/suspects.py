@@ -6,19 +6,19 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from veilvit_owner.checkpoints import find_checkpoint, public_weights
 from veilvit_owner.experiments import disguises
-from veilvit_owner.experiments.lab import Lab, Trained
-from veilvit_owner.experiments.material import Photos, conventional, seeded_keys
+from veilvit_owner.experiments.inputs import Photos, conventional, seeded_keys
 from veilvit_owner.experiments.resnet import RESNET, Resnet
-from veilvit_owner.export import for_timm
-from veilvit_owner.keys import ModelKey
-from veilvit_owner.model_cipher import decrypt_model, encrypt_model
+from veilvit_owner.experiments.runs import Lab, Trained
+from veilvit_owner.keystore.records import Keys
+from veilvit_owner.method.keys import ModelKey
+from veilvit_owner.method.model_cipher import decrypt_model, encrypt_model
 from veilvit_owner.options import Options
-from veilvit_owner.recipes import choose_recipe
-from veilvit_owner.records import Keys
 from veilvit_owner.watermark.mark import Mark
 from veilvit_owner.watermark.registration import CONTROL_PHOTOS, control_recipe
+from veilvit_owner.workflow.export import for_timm
+from veilvit_owner.workflow.pretrained import find_checkpoint, public_weights
+from veilvit_owner.workflow.recipes import choose_recipe
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.network import TileNetwork, Weights
 from veilvit_shared.protocol.messages import Recipe

@@ -20,10 +20,10 @@ from veilvit_owner.experiments.findings import (
     new_plot,
     plot_accuracies,
 )
-from veilvit_owner.experiments.lab import Lab, Trained
-from veilvit_owner.experiments.material import Photos, seeded_keys
+from veilvit_owner.experiments.inputs import Photos, seeded_keys
+from veilvit_owner.experiments.runs import Lab, Trained
 from veilvit_owner.options import PAPER_WARNING, Options
-from veilvit_owner.recipes import choose_recipe, thesis_recipe
+from veilvit_owner.workflow.recipes import choose_recipe, thesis_recipe
 from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.nn.int8 import with_int8
 from veilvit_shared.nn.quantising import quantise

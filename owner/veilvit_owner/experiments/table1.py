@@ -11,11 +11,11 @@ from veilvit_owner.experiments.findings import (
     new_plot,
     plot_accuracies,
 )
-from veilvit_owner.experiments.lab import Lab, Trained
-from veilvit_owner.experiments.material import Photos, conventional, seeded_keys
+from veilvit_owner.experiments.inputs import Photos, conventional, seeded_keys
+from veilvit_owner.experiments.runs import Lab, Trained
+from veilvit_owner.keystore.records import RecipeName
 from veilvit_owner.options import Options
-from veilvit_owner.recipes import mismatch_recipe, paper_recipe
-from veilvit_owner.records import RecipeName
+from veilvit_owner.workflow.recipes import mismatch_recipe, paper_recipe
 from veilvit_shared.errors import InputError
 from veilvit_shared.protocol.messages import Recipe
 

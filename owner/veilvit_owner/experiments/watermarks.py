@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from veilvit_owner.data.duplicates import Surveyed
 from veilvit_owner.experiments.findings import Findings, as_png, machine, new_plot
-from veilvit_owner.experiments.lab import Lab
-from veilvit_owner.experiments.material import Photos
+from veilvit_owner.experiments.inputs import Photos
+from veilvit_owner.experiments.runs import Lab
 from veilvit_owner.experiments.suspects import Subject, Suspect
 from veilvit_owner.options import Options
-from veilvit_owner.survey import Surveyed
 from veilvit_owner.watermark.bits import MATCH_BELOW, BitKeys
 from veilvit_owner.watermark.record import tensors_hash
 from veilvit_shared.errors import InputError

@@ -8,19 +8,19 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.torch import load
 
-from veilvit_owner.checkpoints import find_checkpoint, plain_weights, public_weights
-from veilvit_owner.datasets import LAYOUT_HINT, find_dataset
-from veilvit_owner.export import download
-from veilvit_owner.home import Home
-from veilvit_owner.model_cipher import encrypt_model
-from veilvit_owner.recipes import choose_recipe
-from veilvit_owner.records import Keys
-from veilvit_owner.remote import Remote
+from veilvit_owner.data.datasets import LAYOUT_HINT, find_dataset
+from veilvit_owner.data.sampling import Sample, draw_sample
+from veilvit_owner.keystore.home import Home
+from veilvit_owner.keystore.records import Keys
+from veilvit_owner.method.model_cipher import encrypt_model
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.sampling import Sample, draw_sample
 from veilvit_owner.watermark.commitment import Commitment, signing_key
 from veilvit_owner.watermark.mark import Mark
 from veilvit_owner.watermark.record import Header, Record, model_hash, record_digest, tensors_hash
+from veilvit_owner.workflow.export import download
+from veilvit_owner.workflow.pretrained import find_checkpoint, plain_weights, public_weights
+from veilvit_owner.workflow.recipes import choose_recipe
+from veilvit_owner.workflow.remote import Remote
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import replace_private
 from veilvit_shared.nn.architectures import build_network

@@ -1,0 +1,125 @@
+"""All three parties on loopback, in a temporary folder."""
+
+import csv
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from veilvit_client import Client
+from veilvit_owner.cli.sample_photos import write_samples
+from veilvit_owner.data.datasets import Labelled, classes_of, find_dataset
+from veilvit_owner.data.photo_files import photo_bytes
+from veilvit_owner.options import Options
+from veilvit_owner.owner import Owner
+from veilvit_owner.reporter import Reporter
+from veilvit_owner.workflow.evaluation import Evaluation, check_classes, evaluate
+from veilvit_shared.cipher.tiling import SCHEMES, Pixels, Scheme
+from veilvit_shared.errors import InputError, PhotoError, UnreachableError
+from veilvit_shared.photos.pictures import SIDE, sheet
+from veilvit_shared.photos.reading import read_photo
+from veilvit_shared.protocol.backbones import DEFAULT_BACKBONE
+
+_SAMPLE_BACKBONE = "vit_tiny_patch16_224"
+_SAMPLE_EPOCHS = 6
+_PICTURE_ROWS = 4
+_START_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    evaluations: dict[Scheme, Evaluation]
+    picture: Path
+
+
+def run_demo(
+    photos: Path | None, out: Path, backbone: str | None, epochs: int | None, reporter: Reporter
+) -> DemoResult:
+    with tempfile.TemporaryDirectory(prefix="veilvit-demo-") as folder:
+        scratch = Path(folder)
+        if photos is None:
+            photos = scratch / "samples"
+            write_samples(photos)
+            backbone, epochs = backbone or _SAMPLE_BACKBONE, epochs or _SAMPLE_EPOCHS
+        choices = [Options(scheme=s, backbone=backbone or DEFAULT_BACKBONE) for s in SCHEMES]
+        photos, test = _with_test_split(photos, scratch / "held-in.csv")
+        out.mkdir(parents=True, exist_ok=True)
+        shown = _one_of_each(test)
+        columns, evaluations = {"Photo": list(shown.values())}, {}
+        with (
+            local_server(scratch / "server") as (url, token),
+            Owner(url, token, scratch / "owner", reporter=reporter) as owner,
+        ):
+            reporter.note(f"A server is running at {url}. Its files and the keys are temporary.")
+            for options in choices:
+                scheme = options.scheme
+                reporter.note(f"== {scheme}: the owner trains and invites, and a client queries")
+                owner.train(photos, name=scheme, options=options, epochs=epochs)
+                owner.invite(scheme, scratch / f"{scheme}.invite")
+                with Client(scratch / f"{scheme}.invite") as client:
+                    evaluations[scheme] = evaluate(client, test, owner.home.plan(scheme), reporter)
+                    paste = client.invitation.cipher.tiling.paste
+                    columns[f"Sent in {scheme}"] = [
+                        paste(client.encrypt(photo_bytes(p)))[0] for p in shown
+                    ]
+    sheet(columns).save(out / "sent.png")
+    reporter.note(
+        "Looking like noise proves little: `veilvit-owner audit` shows what a server gets."
+    )
+    return DemoResult(evaluations, out / "sent.png")
+
+
+@contextmanager
+def local_server(data: Path) -> Iterator[tuple[str, str]]:
+    """A real server process on a free port. Yields its address and its owner token."""
+    command = [sys.executable, "-m", "veilvit_server", "serve", "--port=0", f"--data={data}"]
+    log = data.with_suffix(".log")
+    with log.open("wb") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not (found := re.search(r"Serving at (\S+),", log.read_text())):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    last_words = log.read_text().strip().rpartition("\n")[2]
+                    raise UnreachableError("The demo's server did not start.", last_words)
+                time.sleep(0.1)
+            yield found[1], (data / "owner-token").read_text().strip()
+        finally:
+            server.terminate()
+
+
+def _with_test_split(photos: Path, held_in: Path) -> tuple[Path, list[Labelled]]:
+    """What to train on and what to test on. With no test split, a fifth of each class is kept."""
+    dataset = find_dataset(photos)
+    train = [photo for split in dataset.for_training() for photo in split]
+    classes = classes_of(train, photos)
+    if "test" in dataset.splits:
+        check_classes(dataset.splits["test"], classes)
+        return photos, dataset.splits["test"]
+    test: list[Labelled] = []
+    rows: list[tuple[object, str]] = [("file", "label")]
+    for label in classes:
+        members = [photo for photo in train if photo.label == label]
+        random.Random(0).shuffle(members)
+        held_out = len(members) // 5
+        test += members[:held_out]
+        rows += ((photo.path.absolute(), label) for photo in members[held_out:])
+    if not test:
+        raise InputError(f"{photos} has too few photos for the demo.", "Give five or more a class.")
+    with held_in.open("w", encoding="utf-8", newline="") as table:
+        csv.writer(table).writerows(rows)
+    return held_in, test
+
+
+def _one_of_each(photos: list[Labelled]) -> dict[Path, Pixels]:
+    shown: dict[str, tuple[Path, Pixels]] = {}
+    for path, label in random.Random(0).sample(photos, len(photos)):
+        if label not in shown and len(shown) < _PICTURE_ROWS:
+            with suppress(PhotoError):
+                shown[label] = path, read_photo(photo_bytes(path), SIDE)
+    return dict(shown.values())

@@ -1,0 +1,1 @@
+"""From a folder, zip or CSV to the labelled photos that will be sent."""

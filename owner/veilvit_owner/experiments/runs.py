@@ -1,0 +1,179 @@
+"""Training and testing with a memory: what an earlier run finished, or began, is picked up."""
+
+import json
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import load, save
+
+from veilvit_owner.data.duplicates import Surveyed
+from veilvit_owner.data.photo_files import digest, photo_bytes
+from veilvit_owner.experiments.augmentation import Augmented
+from veilvit_owner.experiments.inputs import Photos
+from veilvit_owner.keystore.records import Keys
+from veilvit_owner.method.model_cipher import encrypt_model
+from veilvit_owner.reporter import Reporter
+from veilvit_owner.workflow.pretrained import find_checkpoint, plain_weights
+from veilvit_shared.cipher.tiling import Pixels
+from veilvit_shared.files import replace_private
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.hardware import choose_hardware
+from veilvit_shared.nn.network import TileNetwork, Weights
+from veilvit_shared.parallel import in_parallel
+from veilvit_shared.photos.reading import read_for
+from veilvit_shared.protocol.messages import Progress, Recipe
+from veilvit_shared.training.examples import Examples, RowFile, pieces
+from veilvit_shared.training.loop import Watcher, fine_tune
+
+Found = TypeVar("Found")
+
+CHECKPOINT_SECONDS = 30
+
+
+class Trained(NamedTuple):
+    name: str  # stands for everything that went into it
+    keys: Keys
+    network: TileNetwork
+    seconds: float
+
+
+class Lab:
+    def __init__(self, out: Path, reporter: Reporter | None = None) -> None:
+        self.out, self.reporter, self.hardware = out, reporter or Reporter(), choose_hardware()
+        self._runs = out / "runs"
+        self._runs.mkdir(parents=True, exist_ok=True)
+
+    def once(self, inputs: Sequence[object], find: Callable[[], Found]) -> Found:
+        """What `find` gives, which must suit JSON. For the same `inputs` it is read back."""
+        path = self._runs / f"{_name(inputs)}.json"
+        if not path.exists():
+            replace_private(path, json.dumps(find()).encode())
+        return json.loads(path.read_bytes())
+
+    def train(
+        self,
+        title: str,
+        keys: Keys,
+        recipe: Recipe,
+        photos: Photos,
+        *,
+        from_scratch: bool = False,
+        start: Trained | None = None,
+        build: Callable[..., TileNetwork] = build_network,
+    ) -> Trained:
+        """From the checkpoint under k_M, or from `start`. From scratch, photos are augmented."""
+        taught = (photos.train, photos.validation)
+        name = _name([keys, recipe, *taught, from_scratch, start and start.name])
+        run = _Run(self._runs / f"{name}.safetensors", title, self.reporter)
+        if not run.result.exists():
+            self.reporter.note(f"Training: {title}")
+            if start:
+                weights = {key: each.clone() for key, each in start.network.state_dict().items()}
+            else:
+                weights = _first_weights(keys, recipe.seed, from_scratch)
+            network = build(keys.network, weights)
+            with (
+                self.examples(keys, photos.train, augmented=from_scratch) as train,
+                self.examples(keys, photos.validation) as validation,
+            ):
+                fine_tune(network, train, validation, recipe, self.hardware, run)
+            run.finish(network.state_dict())
+        weights = load(run.result.read_bytes())
+        seconds = weights.pop("seconds").item()
+        return Trained(name, keys, build(keys.network, weights).to(self.hardware.device), seconds)
+
+    def right_answers(self, model: Trained, photos: list[Surveyed]) -> int:
+        def count() -> int:
+            with self.examples(model.keys, photos) as examples:
+                return self.count_right(model.network, examples)
+
+        return self.once(["right answers", model.name, photos], count)
+
+    def count_right(self, network: TileNetwork, examples: Examples) -> int:
+        right = 0
+        for images in pieces(np.arange(len(examples.labels)), self.hardware.query_batch):
+            found = network.logits(examples.tiles[images], self.hardware).argmax(axis=1)
+            right += int(np.sum(found == examples.labels[images]))
+            self.reporter.progress("Testing", (images[-1] + 1) / len(examples.labels))
+        return right
+
+    @contextmanager
+    def examples(
+        self, keys: Keys, photos: list[Surveyed], *, augmented: bool = False
+    ) -> Iterator[Examples]:
+        """Encrypted, and kept on disk so that memory stays flat."""
+        cipher, tiling = keys.cipher, keys.cipher.tiling
+
+        def row(photo: Surveyed) -> Pixels:
+            pixels = read_for(tiling, photo_bytes(photo.path))[None]
+            return pixels if augmented else cipher.encrypt(pixels)
+
+        size = tiling.image_size
+        shape = (size, size, 3) if augmented else (tiling.tiles, tiling.values)
+        with tempfile.TemporaryFile(dir=self._runs) as file:
+            rows = RowFile(file, shape, np.uint8)
+            for number, each in enumerate(in_parallel(row, photos)):
+                rows[np.array([number])] = each
+                self.reporter.progress("Reading photos", (number + 1) / len(photos))
+            yield Examples(Augmented(rows, cipher) if augmented else rows, labels_of(photos, keys))
+
+
+def labels_of(photos: list[Surveyed], keys: Keys) -> NDArray[np.int64]:
+    numbers = {label: number for number, label in enumerate(keys.classes)}
+    return np.array([numbers[photo.label] for photo in photos], np.int64)
+
+
+class _Run(Watcher):
+    """Keeps one training's checkpoint, and its time over all attempts."""
+
+    def __init__(self, result: Path, title: str, reporter: Reporter) -> None:
+        self.result = result
+        self._title, self._reporter = title, reporter
+        self._checkpoint = result.with_suffix(".checkpoint")
+        self._started = self._saved = 0.0
+
+    def report(self, progress: Progress) -> None:
+        self._reporter.progress(self._title, progress.fraction, progress.seconds_left)
+
+    def checkpoint(self) -> Weights | None:
+        state = load(self._checkpoint.read_bytes()) if self._checkpoint.exists() else None
+        self._saved = time.monotonic()
+        self._started = self._saved - (state.pop("seconds").item() if state else 0)
+        return state
+
+    def wants_checkpoint(self) -> bool:
+        return time.monotonic() - self._saved >= CHECKPOINT_SECONDS
+
+    def save(self, checkpoint: Weights) -> None:
+        self._write(self._checkpoint, checkpoint)
+        self._saved = time.monotonic()
+
+    def finish(self, weights: Weights) -> None:
+        self._write(self.result, weights)
+        self._checkpoint.unlink(missing_ok=True)
+
+    def _write(self, path: Path, tensors: Weights) -> None:
+        seconds = torch.tensor(time.monotonic() - self._started)
+        replace_private(path, save(tensors | {"seconds": seconds}))
+
+
+def _first_weights(keys: Keys, seed: int, from_scratch: bool) -> Weights:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        checkpoint = find_checkpoint(keys.backbone)
+        plain = plain_weights(checkpoint, keys.network, pretrained=not from_scratch)
+    return encrypt_model(plain, keys.model_key)
+
+
+def _name(inputs: Sequence[object]) -> str:
+    def plainly(value: Any) -> object:
+        return [value.sha256, value.label] if isinstance(value, Surveyed) else value.model_dump()
+
+    return digest(json.dumps(inputs, default=plainly).encode())[:24]

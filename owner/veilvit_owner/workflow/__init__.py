@@ -1,0 +1,1 @@
+"""The steps behind `Owner`'s methods."""

@@ -1,0 +1,111 @@
+"""What mosaic will cost on these photos, estimated locally before anything is uploaded."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from veilvit_owner.data.datasets import Labelled
+from veilvit_owner.data.sampling import draw_sample
+from veilvit_owner.options import PAPER_WARNING, Options
+from veilvit_owner.reporter import Reporter
+from veilvit_owner.workflow.pretrained import find_checkpoint, network_spec, plain_weights
+from veilvit_shared.cipher.base import Cipher
+from veilvit_shared.cipher.tiling import Pixels, Tiling
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.hardware import choose_hardware
+from veilvit_shared.nn.network import scale
+from veilvit_shared.training.closed_form import ridge
+
+_MOST_PHOTOS, _LEAST_PHOTOS, _MOST_CLASSES = 200, 40, 10
+_MOST_A_CLASS = 40
+_SECONDS = 20
+_BATCH = 4
+_PHOTOS_A_CLASS, _PHOTOS_TO_BLAME_SHAPE = 4, 10
+_LARGE_LOSS = 35
+
+
+class Estimate(NamedTuple):
+    photos: int
+    classes: int
+    mosaic: float
+    paper: float
+
+    def __str__(self) -> str:
+        probe = (
+            f"A quick local probe on {self.photos} photos of {self.classes} classes scores "
+            f"{self.mosaic:.2f} in mosaic and {self.paper:.2f} in paper."
+        )
+        return f"Estimate: {self._cost()} {probe} {PAPER_WARNING}"
+
+    def _cost(self) -> str:
+        if self.photos < _PHOTOS_A_CLASS * self.classes or self.paper < 0.15 + 1 / self.classes:
+            return "these photos are too few or too hard to tell what mosaic will cost."
+        # A rule of thumb: fine-tuning on plenty of photos at best squares the probe's error rate.
+        least = round(100 * max((1 - self.mosaic) ** 2 - (1 - self.paper), 0))
+        most = round(100 * (self.paper - self.mosaic))
+        if most <= 0:
+            return "mosaic should cost little accuracy."
+        cost = f"mosaic may cost {least} to {most} points of accuracy, less with more photos."
+        if most >= _LARGE_LOSS and self.photos >= _PHOTOS_TO_BLAME_SHAPE * self.classes:
+            cost += " These classes seem to differ in shape, which mosaic hides."
+        return cost
+
+
+def estimate_cost(
+    photos: Sequence[Labelled], options: Options, mosaic: Cipher, reporter: Reporter
+) -> Estimate:
+    """Fit a linear classifier on the frozen backbone, as each scheme would show it the photos."""
+    largest = dict(Counter(photo.label for photo in photos).most_common(_MOST_CLASSES))
+    photos = [photo for photo in photos if photo.label in largest]
+    backbone, paper = options.backbone, Tiling.default("paper", options.geometry)
+    most = min(_MOST_PHOTOS, _MOST_A_CLASS * len(largest))
+    whole, cut = (draw_sample(photos, most, tiling, reporter) for tiling in (paper, mosaic.tiling))
+    in_mosaic, in_paper = Probe(backbone, mosaic.tiling), Probe(backbone, paper)
+    order = np.arange(paper.tiles)
+    if options.geometry.family == "swin":  # its blocks stay scrambled in paper too
+        np.random.default_rng(0).shuffle(order)
+    count, deadline = len(whole.labels), time.monotonic() + _SECONDS
+    for start in range(0, count, _BATCH):
+        if start >= _LEAST_PHOTOS and time.monotonic() > deadline:
+            break
+        batch = slice(start, start + _BATCH)
+        in_mosaic.add(mosaic.unkeyed_tiles(cut.pixels[batch])[0])
+        in_paper.add(paper.cut(whole.pixels[batch])[:, order])
+        used = whole.labels[: batch.stop]
+        reporter.progress("Estimating mosaic's cost", len(used) / count)
+    return Estimate(len(used), len(largest), in_mosaic.accuracy(used), in_paper.accuracy(used))
+
+
+class Probe:
+    """A linear classifier on a frozen backbone's last few blocks."""
+
+    def __init__(self, backbone: str, tiling: Tiling) -> None:
+        spec = network_spec(backbone, tiling, classes=2)
+        self._hardware = choose_hardware()
+        self._network = build_network(spec, plain_weights(find_checkpoint(backbone), spec))
+        self._network.to(self._hardware.device)
+        self._features: list[Tensor] = []
+
+    def add(self, tiles: Pixels) -> None:
+        network, summaries = self._network, []
+        with torch.inference_mode(), self._hardware.autocast():
+            tokens = network.embed(
+                scale(torch.tensor(tiles, device=self._hardware.device).flatten(2))
+            )
+            for block in range(network.spec.depth):
+                tokens = network.run(tokens, block, block + 1)
+                normal = functional.layer_norm(tokens.float().flatten(1, -2), tokens.shape[-1:])
+                summaries.append(torch.cat([normal[:, 0], normal.mean(dim=1)], dim=1))
+        self._features.append(torch.cat(summaries[-4:], dim=1).cpu())
+
+    def accuracy(self, names: list[str]) -> float:
+        """Each photo is scored as if it had been left out of the fit."""
+        classes, numbers = np.unique(names, return_inverse=True)
+        fit = ridge(torch.cat(self._features), torch.tensor(numbers), len(classes))
+        return float(np.mean(fit.left_out.argmax(dim=1).numpy() == numbers))

@@ -1,0 +1,69 @@
+"""Scoring a served model on labelled photos, through the same path as any client's query."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from veilvit_client import Client, Prediction
+from veilvit_owner.data.datasets import Labelled, readable
+from veilvit_owner.data.photo_files import file_digest, photo_bytes
+from veilvit_owner.keystore.records import Plan
+from veilvit_owner.reporter import Reporter
+from veilvit_shared.errors import InputError
+from veilvit_shared.parallel import in_parallel
+from veilvit_shared.photos.reading import read_each
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    accuracy: float
+    images: int
+    unreadable: int
+    uploaded: int  # photos that the model was trained or validated on, which flatter it
+    accuracy_by_class: dict[str, float]
+
+
+class Answered(NamedTuple):
+    photo: Labelled
+    prediction: Prediction
+
+
+def check_classes(photos: list[Labelled], classes: list[str]) -> None:
+    if unknown := {photo.label for photo in photos} - set(classes):
+        raise InputError(
+            f"The model knows no class {min(unknown)!r}.",
+            "Name the classes as in training, or leave that one out. New classes need a new model.",
+        )
+
+
+def answer(client: Client, photos: list[Labelled], reporter: Reporter) -> list[Answered]:
+    check_classes(photos, client.invitation.classes)
+    encrypted = read_each(lambda photo: client.encrypt(photo_bytes(photo.path)), photos)
+    results = client.predict_encrypted(encrypted, top=1)
+    answers = [Answered(*pair) for pair in readable(photos, results, "Evaluating", reporter)]
+    if not answers:
+        raise InputError("None of the photos can be read.", "Check the files.")
+    return answers
+
+
+def count_uploaded(photos: list[Labelled], plan: Plan) -> int:
+    sent = {photo.sha256 for photo in plan.photos}
+    return sum(digest in sent for digest in in_parallel(file_digest, (p.path for p in photos)))
+
+
+def evaluate(client: Client, photos: list[Labelled], plan: Plan, reporter: Reporter) -> Evaluation:
+    answers = answer(client, photos, reporter)
+    if uploaded := count_uploaded(photos, plan):
+        reporter.warn(
+            f"{uploaded} of these {len(photos)} photos were uploaded for training or validation, "
+            "so expect less on new ones."
+        )
+    seen = Counter(photo.label for photo, _ in answers)
+    right = Counter(photo.label for photo, found in answers if found.label == photo.label)
+    return Evaluation(
+        accuracy=right.total() / seen.total(),
+        images=seen.total(),
+        unreadable=len(photos) - seen.total(),
+        uploaded=uploaded,
+        accuracy_by_class={label: right[label] / seen[label] for label in sorted(seen)},
+    )

@@ -1,0 +1,51 @@
+"""Downloading a trained model, as it is or as weights that plain timm loads."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load, save_file
+
+from veilvit_owner.keystore.records import Keys
+from veilvit_owner.method.model_cipher import decrypt_model, unfold_normalisation
+from veilvit_owner.workflow.remote import Remote
+from veilvit_shared.files import new_private_file
+from veilvit_shared.nn.architectures import build_network, weights_bytes, weights_problem
+from veilvit_shared.nn.network import Weights
+from veilvit_shared.nn.vit import Vit
+
+
+def download(
+    remote: Remote, name: str, keys: Keys, out: Path, decrypt: bool, version: int | None = None
+) -> None:
+    with new_private_file(out) as draft:
+        with draft.open("wb") as file:
+            remote.download_weights(name, version, file, weights_bytes(keys.network))
+        if problem := weights_problem(keys.network, draft):
+            raise remote.connection.bad_reply(problem)
+        if decrypt:
+            weights, metadata = for_timm(load(draft.read_bytes()), keys)
+            save_file(weights, draft, {name: json.dumps(value) for name, value in metadata.items()})
+
+
+def for_timm(encrypted: Weights, keys: Keys) -> tuple[Weights, dict[str, object]]:
+    """A trained model decrypted, and what it takes to load and feed it."""
+    spec, tiling = keys.network, keys.cipher.tiling
+    weights = unfold_normalisation(decrypt_model(encrypted, keys.cipher.key), keys.normalisation)
+    classes = sorted(keys.classes)
+    numbers = {name: number for number, name in enumerate(keys.classes)}
+    network = build_network(spec)
+    head = "head" if isinstance(network, Vit) else "head.fc"
+    for part in ("weight", "bias"):
+        weights[f"{head}.{part}"] = weights.pop(f"head.{part}")[[numbers[c] for c in classes]]
+    arguments = {"model_name": keys.backbone, "num_classes": spec.classes}
+    arguments |= spec.geometry.timm_arguments
+    if isinstance(network, Vit):
+        prefix, rows = weights["pos_embed"].tensor_split([network.prefix_rows], dim=1)
+        weights["pos_embed"] = torch.cat([prefix, rows.expand(-1, spec.tiles, -1)], dim=1)
+        arguments |= {
+            "img_size": tiling.grid * tiling.tile,
+            "global_pool": "token" if spec.pooling == "token" else "avg",
+            "fc_norm": False,
+        }
+    return weights, {"timm": arguments, "classes": classes, "tiling": tiling.model_dump()}

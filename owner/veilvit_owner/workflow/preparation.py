@@ -1,0 +1,74 @@
+"""From labelled photos to new keys and an upload plan. Nothing here touches the server."""
+
+import secrets
+
+from veilvit_owner.data.datasets import Dataset, Labelled, classes_of, contents_digest, relative
+from veilvit_owner.data.sampling import typical_side
+from veilvit_owner.data.splits import Selection, select
+from veilvit_owner.keystore.records import Keys, Plan, RecipeName, spell_path
+from veilvit_owner.method.keys import ModelKey, make_keys
+from veilvit_owner.options import Options
+from veilvit_owner.reporter import Reporter
+from veilvit_owner.workflow.estimate import estimate_cost
+from veilvit_owner.workflow.planning import plan_shards
+from veilvit_owner.workflow.pretrained import fetch, find_checkpoint, network_spec
+from veilvit_shared.cipher.base import Cipher
+
+
+def choose(
+    dataset: Dataset, options: Options, secret: str | None, reporter: Reporter
+) -> tuple[Keys, Selection]:
+    """New keys, and the photos to send under them."""
+    # A backbone that can't be had must fail before it is tied to keys.
+    fetch(find_checkpoint(options.backbone))
+    listed = [photo for split in dataset.for_training() for photo in split]
+    classes = classes_of(listed, dataset.source)
+    selection = select(dataset, classes, options.leaves_out_near_duplicates, reporter)
+    tiling = options.tiling(typical_side(listed))
+    model_key, cipher = make_keys(tiling, options.fixed_blocks, options.fixed_pixels, secret)
+    if options.scheme == "mosaic":
+        train = sorted(Labelled(photo.path, photo.label) for photo in selection["train"])
+        reporter.warn(str(estimate_cost(train, options, cipher, reporter)))
+    secrets.SystemRandom().shuffle(classes)
+    return keys_record(options, model_key, cipher, classes, secrets.token_hex(16)), selection
+
+
+def keys_record(
+    options: Options, model_key: ModelKey, cipher: Cipher, classes: list[str], key_id: str
+) -> Keys:
+    checkpoint = find_checkpoint(options.backbone)
+    return Keys(
+        key_id=key_id,
+        backbone=checkpoint.name,
+        normalisation=checkpoint.normalisation,
+        network=network_spec(options.backbone, cipher.tiling, len(classes)),
+        fixed_blocks=options.fixed_blocks,
+        fixed_pixels=options.fixed_pixels,
+        model_key=model_key,
+        cipher=cipher,
+        classes=classes,
+    )
+
+
+def prepare(
+    dataset: Dataset,
+    options: Options,
+    epochs: int | None,
+    recipe: RecipeName,
+    server: str,
+    secret: str | None,
+    reporter: Reporter,
+) -> tuple[Keys, Plan]:
+    keys, selection = choose(dataset, options, secret, reporter)
+    return keys, Plan(
+        server=server,
+        source=spell_path(dataset.source.absolute()),
+        contents=[contents_digest(dataset)],
+        keep_near_duplicates=options.keep_near_duplicates,
+        epochs=epochs,
+        recipe=recipe,
+        shards={
+            split: plan_shards(photos, lambda path: relative(path, dataset.source), keys)
+            for split, photos in selection.items()
+        },
+    )

@@ -1,0 +1,94 @@
+"""Public timm checkpoints, made ready for tiles."""
+
+import os
+from typing import Any, NamedTuple
+
+# huggingface_hub reads this once, as it is imported.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+import huggingface_hub
+import timm
+import torch
+
+from veilvit_owner.keystore.records import Normalisation
+from veilvit_owner.method.model_cipher import fold_normalisation
+from veilvit_shared.cipher.tiling import Tiling
+from veilvit_shared.errors import InputError
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.network import Weights
+from veilvit_shared.nn.vit import Vit
+from veilvit_shared.protocol.backbones import ARCHITECTURES, architecture_of
+from veilvit_shared.protocol.messages import NetworkSpec
+
+
+class Checkpoint(NamedTuple):
+    name: str  # with timm's tag, so that it means the same weights in every version of timm
+    repository: str
+    normalisation: Normalisation
+
+
+def find_checkpoint(backbone: str) -> Checkpoint:
+    architecture = architecture_of(backbone)
+    names = timm.list_pretrained(f"{architecture}.*")
+    config = (
+        timm.models.get_pretrained_cfg(backbone) if backbone in [architecture, *names] else None
+    )
+    if config is None or not config.hf_hub_id:
+        raise InputError(
+            f"Unknown backbone {backbone!r}: timm has no such checkpoint.",
+            f"Choose one of {', '.join(names) or 'the other architectures'}.",
+        )
+    normalisation = Normalisation(mean=config.mean, deviation=config.std)
+    return Checkpoint(f"{architecture}.{config.tag}", config.hf_hub_id, normalisation)
+
+
+def network_spec(backbone: str, tiling: Tiling, classes: int) -> NetworkSpec:
+    architecture, ordered = architecture_of(backbone), tiling.scheme == "paper"
+    own, patch = ARCHITECTURES[architecture], tiling.patch or tiling.tile
+    return NetworkSpec(
+        architecture=architecture,
+        classes=classes,
+        tiles=tiling.tiles,
+        positions="per_tile" if ordered else "shared",
+        pooling="token" if ordered and own.family == "vit" else "mean",
+        patch=None if patch == own.patch else patch,
+    )
+
+
+def plain_weights(checkpoint: Checkpoint, spec: NetworkSpec, *, pretrained: bool = True) -> Weights:
+    """The checkpoint as a `TileNetwork` takes it, with a blank head, before any key is applied."""
+    network, arguments = build_network(spec), spec.geometry.timm_arguments
+    if pretrained:
+        weights = public_weights(checkpoint, weight_init="skip", **arguments)
+    else:
+        weights = dict(timm.create_model(spec.architecture, **arguments).state_dict())
+    weights = {name: weights[name] for name in network.state_dict() if "head" not in name}
+    weights["head.weight"] = torch.zeros(network.head.weight.shape)
+    weights["head.bias"] = torch.zeros(spec.classes)
+    if isinstance(network, Vit) and spec.positions == "shared":
+        prefix, rows = weights["pos_embed"].tensor_split([network.prefix_rows], dim=1)
+        weights["pos_embed"] = torch.cat([prefix, rows.mean(dim=1, keepdim=True)], dim=1)
+    return fold_normalisation(weights, checkpoint.normalisation)
+
+
+def public_weights(checkpoint: Checkpoint, **arguments: Any) -> Weights:
+    """Without the head. For another patch or image size, timm resamples the embeddings."""
+    overlay = {"file": fetch(checkpoint), "custom_load": False}
+    model = timm.create_model(
+        checkpoint.name, pretrained=True, pretrained_cfg_overlay=overlay, num_classes=0, **arguments
+    )
+    return dict(model.state_dict())
+
+
+def fetch(checkpoint: Checkpoint) -> str:
+    """Only safetensors: left to itself, timm falls back to pickles."""
+    place = (checkpoint.repository, "model.safetensors")
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(*place), str):
+        return cached
+    try:
+        return huggingface_hub.hf_hub_download(*place)
+    except Exception as error:  # the hub passes on the errors of whichever HTTP library it uses
+        raise InputError(
+            f"Can't download {checkpoint.repository} from huggingface.co ({type(error).__name__}).",
+            "Check the connection, or choose another --backbone.",
+        ) from None
