@@ -5,17 +5,15 @@ import re
 import shlex
 import signal
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 import typer
 
-from parties import TINY, Party, Server, write_photos
+from parties import ROOT, TINY, Party, Server, write_photos
 from veilvit_client.cli import app as client_app
 from veilvit_owner.cli import app as owner_app
 from veilvit_server.cli import app as server_app
 
-ROOT = Path(__file__).parents[1]
 # Added to what the README says, to save minutes.
 QUICKER = {
     "audit": ["--json", "--scheme=paper", "--fixed-blocks=98", f"--backbone={TINY}"],

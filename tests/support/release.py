@@ -6,10 +6,9 @@ import sys
 import tarfile
 from pathlib import Path
 
-from parties import Party
+from parties import ROOT, Party
 
 COMMIT = "eebd590"
-ROOT = Path(__file__).parents[1]
 _PARTS = ("client", "owner", "server", "shared")
 # The release imports pi-heif, which is no longer installed. pillow-heif has the same interface.
 _PI_HEIF = "from pillow_heif import register_heif_opener\n"

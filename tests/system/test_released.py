@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from parties import TINY, Party, Server, wait_for, write_photos
-from release import ROOT, Release
+from parties import ROOT, TINY, Party, Server, wait_for, write_photos
+from release import Release
 from veilvit_client import Client
 from veilvit_owner import Owner
 
@@ -127,7 +127,7 @@ def test_the_released_manuals_examples_run(stored, tmp_path, monkeypatch):
         "flowers.invite": stored.folder / "mosaic.invite",
         "flowers.safetensors": stored.folder / "mosaic.safetensors",
         "rose.jpg": stored.folder / answer["file"],
-        "tulip.heic": next(ROOT.glob("tests/**/cat-1.heic")),
+        "tulip.heic": ROOT / "tests" / "shared" / "cat-1.heic",
     }
     for name, source in copies.items():
         shutil.copy(source, tmp_path / name)

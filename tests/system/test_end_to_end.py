@@ -2,14 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from safetensors.numpy import load_file as load_arrays
 
 from leaks import files_under, find_leaks, secrets_of
-from parties import TINY, Party, Server, wiretap
+from parties import ROOT, TINY, Party, Server, wiretap
 from veilvit_client import Invitation
 from veilvit_owner import Options, Owner
 from veilvit_owner.keystore.home import Home
@@ -64,7 +63,7 @@ def test_the_client_gets_right_answers(run):
 
 
 def test_the_documented_example_gives_the_served_answers_in_plain_timm(run, monkeypatch):
-    guide = (Path(__file__).parents[1] / "docs" / "owner.md").read_text()
+    guide = (ROOT / "docs" / "owner.md").read_text()
     example = guide.rpartition("```python\n")[2].partition("```")[0]
     monkeypatch.chdir(run.client.folder)
     shutil.copy(run.owner.folder / "plain.safetensors", "flowers.safetensors")

@@ -1,10 +1,8 @@
-from pathlib import Path
-
 import yaml
 
-SERVICES = yaml.safe_load((Path(__file__).parents[1] / "docker-compose.yml").read_text())[
-    "services"
-]
+from parties import ROOT
+
+SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 
 
 def volumes(service):

@@ -33,7 +33,8 @@ COLOURS = {
     "azure-7": (50, 70, 210),
 }
 EXIF_TEXT = "Taken in ward seventeen"
-DATA = Path(__file__).parents[2] / "shared" / "data"
+ROOT = Path(__file__).parents[2]
+DATA = ROOT.parent / "shared" / "data"
 
 
 def needs_data(archive):
