@@ -12,9 +12,8 @@ from veilvit_owner.method.model_cipher import (
     EMBEDDING,
     decrypt_model,
     encrypt_model,
-    fold_normalisation,
-    unfold_normalisation,
 )
+from veilvit_owner.workflow.normalisation import fold_normalisation, unfold_normalisation
 from veilvit_owner.workflow.pretrained import fetch, find_checkpoint, network_spec, plain_weights
 from veilvit_shared.cipher.image_key import ImageKey
 from veilvit_shared.errors import InputError

@@ -11,7 +11,6 @@ from veilvit_owner.experiments.inputs import Photos, conventional, seeded_keys
 from veilvit_owner.experiments.resnet import RESNET, Resnet
 from veilvit_owner.experiments.runs import Lab, Trained
 from veilvit_owner.keystore.records import Keys
-from veilvit_owner.method.keys import ModelKey
 from veilvit_owner.method.model_cipher import decrypt_model, encrypt_model
 from veilvit_owner.options import Options
 from veilvit_owner.watermark.mark import Mark
@@ -98,11 +97,10 @@ class Subject:
         yield Suspect("stolen", "With a new head", partial(disguises.with_new_head, own, 7), False)
         if self._options:
             keys, other = self.owner.keys, seeded_keys(self._options, photos, 1).cipher.key
-            again = ModelKey(blocks=other.blocks, values=other.values)
             plain = decrypt_model(own, keys.cipher.key)
             yield Suspect("stolen", "Decrypted", lambda: for_timm(own, keys)[0], False)
             yield Suspect(
-                "stolen", "Under another key", partial(encrypt_model, plain, again), False
+                "stolen", "Under another key", partial(encrypt_model, plain, other), False
             )
         blocks = {name: self.public[name] for name in self.public if "_embed" not in name}
         yield Suspect("innocent", "The public base", lambda: own | blocks)

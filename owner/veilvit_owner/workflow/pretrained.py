@@ -11,7 +11,7 @@ import timm
 import torch
 
 from veilvit_owner.keystore.records import Normalisation
-from veilvit_owner.method.model_cipher import fold_normalisation
+from veilvit_owner.workflow.normalisation import fold_normalisation
 from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import build_network

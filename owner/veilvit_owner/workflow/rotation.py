@@ -14,7 +14,7 @@ from safetensors import torch as torch_files
 
 from veilvit_owner.keystore.home import Home
 from veilvit_owner.keystore.records import Keys
-from veilvit_owner.method.keys import ModelKey, make_keys
+from veilvit_owner.method.keys import make_keys
 from veilvit_owner.method.model_cipher import decrypt_model, encrypt_model
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.export import download
@@ -39,9 +39,8 @@ def rotate(remote: Remote, home: Home, model: ModelInfo, reporter: Reporter) -> 
         with tempfile.TemporaryDirectory() as folder:
             download(remote, name, old, path := Path(folder, "weights"), False, number)
             plain = decrypt_model(torch_files.load(path.read_bytes()), old.cipher.key)
-        # A trained model has learned to read the image key, whatever the model key was.
-        key = ModelKey(blocks=new.cipher.key.blocks, values=new.cipher.key.values)
-        remote.upload(copy.name, f"versions/{number}", torch_files.save(encrypt_model(plain, key)))
+        moved = encrypt_model(plain, new.cipher.key)
+        remote.upload(copy.name, f"versions/{number}", torch_files.save(moved))
     missing = sorted(remote.shards(name) - remote.shards(copy.name))
     for done, (split, number) in enumerate(missing, 1):
         remote.upload_shard(
