@@ -38,7 +38,7 @@ class Options:
                 "Leave it out, or add --scheme paper.",
             )
         own = ARCHITECTURES[architecture_of(self.backbone)]
-        if own.family == "swin" and self.fixed_blocks:
+        if self.fixed_blocks and not own.has_positions:
             raise InputError(
                 "--fixed-blocks has no meaning for a Swin, which has no position rows.",
                 "Leave it out, or choose a ViT.",
@@ -70,7 +70,8 @@ class Options:
 
     @property
     def geometry(self) -> Geometry:
-        return ARCHITECTURES[architecture_of(self.backbone)].with_patch(self.patch_size)
+        own = ARCHITECTURES[architecture_of(self.backbone)]
+        return own.with_patch(self.patch_size) if self.patch_size else own
 
     def tiling(self, photo_side: float = math.inf) -> Tiling:
         return Tiling.default(self.scheme, self.geometry, photo_side)

@@ -224,7 +224,7 @@ class Owner:
         from veilvit_owner.workflow.export import download
 
         download(self._remote, name, keys, Path(out), decrypt)
-        if decrypt and keys.network.pooling == "mean":
+        if decrypt and not keys.network.reads_whole_photos:
             self._reporter.warn("These weights read scrambled tiles, not whole photos.")
 
     def register_watermark(self, name: str, photos: str | Path) -> "Registration":

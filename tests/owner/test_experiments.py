@@ -1,6 +1,7 @@
 """The experiments at a toy scale: patches of 32 px, or a few photos and one epoch."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -40,7 +41,7 @@ def lab(tmp_path_factory):
 
 @pytest.fixture
 def small_images(monkeypatch):
-    monkeypatch.setitem(ARCHITECTURES, TINY, ARCHITECTURES[TINY]._replace(grid=4))
+    monkeypatch.setitem(ARCHITECTURES, TINY, replace(ARCHITECTURES[TINY], grid=4))
 
 
 def test_a_flat_folder_is_divided_the_same_way_each_time(source, drawn):

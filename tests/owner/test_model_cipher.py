@@ -123,9 +123,9 @@ def test_every_allowed_architecture_has_timms_tensors():
             for m in (model, network)
         ]
         assert shapes[0] == shapes[1], architecture
-        assert model.global_pool == {"vit": "token", "swin": "avg"}[geometry.family]
+        assert model.global_pool == {"token": "token", "mean": "avg"}[geometry.ordered_pooling]
         assert model.patch_embed.patch_size[0] == geometry.patch
-        assert len(network.block_names()) == geometry.depth
+        assert len(network.layer_names()) == geometry.depth
 
 
 def test_with_everything_fixed_the_model_is_untouched():

@@ -47,5 +47,5 @@ class Resnet(TileNetwork):
         """Its own last parts have done that."""
         return tokens
 
-    def block_names(self) -> list[str]:
+    def layer_names(self) -> list[str]:
         return self._parts

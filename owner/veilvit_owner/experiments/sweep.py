@@ -27,6 +27,7 @@ from veilvit_owner.workflow.recipes import choose_recipe, thesis_recipe
 from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.nn.int8 import with_int8
 from veilvit_shared.nn.quantising import quantise
+from veilvit_shared.protocol.backbones import SwinGeometry, VitGeometry
 
 # Validation accuracy and hours, for Swin-B from scratch on ten Food-101 classes.
 _THESIS = {
@@ -39,6 +40,7 @@ _THESIS = {
     8: (0.50, 3.0),
 }
 _AUDIT_NOISE = 0.02
+_USUAL_SIZES = {SwinGeometry: tuple(_THESIS), VitGeometry: (12, 16, 24, 32)}
 
 
 def sweep(
@@ -46,13 +48,14 @@ def sweep(
     source: Path,
     photos: Photos,
     options: Options,
-    sizes: Sequence[int],
+    sizes: Sequence[int] | None,
     *,
     epochs: int | None = None,
     from_scratch: bool = False,
     with_audit: bool = True,
 ) -> Findings:
     """`photos` were drawn from `source`, which the audit samples for itself."""
+    sizes = sizes or _USUAL_SIZES[type(options.geometry)]
     each_size = {size: replace(options, patch_size=size) for size in sorted(set(sizes))}
     tilings = {_as_cut(each.tiling(photos.side)) for each in (options, *each_size.values())}
     rows = []
@@ -75,7 +78,7 @@ def sweep(
             "query_ms": _query_ms(lab, model, photos),
             "neighbours_restored": _restored(lab, source, photos, sized) if audited else None,
         }
-        if options.geometry.family == "swin":
+        if isinstance(options.geometry, SwinGeometry):
             row["thesis_accuracy"], row["thesis_hours"] = _THESIS.get(size, (None, None))
         rows.append(row)
     best = recommend(rows, len(photos.test))

@@ -35,7 +35,7 @@ _PUBLISHED = {
 def restricted(backbone: str, blocks: float = 0, values: float = 0) -> Options:
     """`paper` with these shares of the positions fixed."""
     options = Options(scheme="paper", backbone=backbone)
-    if options.geometry.family != "vit":
+    if not options.geometry.has_positions:
         raise InputError("This experiment needs position rows.", "Choose a ViT as --backbone.")
     tiling = options.tiling()
     fixed = int(blocks * tiling.tiles), int(values * tiling.values)

@@ -137,7 +137,7 @@ def _judge(
 @torch.no_grad()
 def _mean_activation(network: TileNetwork, tiles: Tensor) -> Tensor:
     tokens = network.embed(scale(tiles.to(network.head.weight.device)))
-    tokens = network.run(tokens, stop=len(network.block_names()) // 2 + 1)
+    tokens = network.run(tokens, stop=len(network.layer_names()) // 2 + 1)
     channels_last = tokens.movedim(1, -1) if hasattr(network, "conv1") else tokens
     return channels_last.flatten(0, -2).mean(dim=0).cpu()
 

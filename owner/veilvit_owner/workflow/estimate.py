@@ -68,7 +68,7 @@ def estimate_cost(
     whole, cut = (draw_sample(photos, most, tiling, reporter) for tiling in (paper, mosaic.tiling))
     in_mosaic, in_paper = Probe(backbone, mosaic.tiling), Probe(backbone, paper)
     order = np.arange(paper.tiles)
-    if options.geometry.family == "swin":  # its blocks stay scrambled in paper too
+    if not options.geometry.has_positions:  # then blocks stay scrambled in paper too
         np.random.default_rng(0).shuffle(order)
     count, deadline = len(whole.labels), time.monotonic() + _SECONDS
     for start in range(0, count, _BATCH):

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import torch
 from safetensors.torch import load, save_file
 
 from veilvit_owner.keystore.records import Keys
@@ -13,7 +12,6 @@ from veilvit_owner.workflow.remote import Remote
 from veilvit_shared.files import new_private_file
 from veilvit_shared.nn.architectures import build_network, weights_bytes, weights_problem
 from veilvit_shared.nn.network import Weights
-from veilvit_shared.nn.vit import Vit
 
 
 def download(
@@ -35,18 +33,8 @@ def for_timm(encrypted: Weights, keys: Keys) -> tuple[Weights, dict[str, object]
     weights = unfold_normalisation(decrypt_model(encrypted, keys.cipher.key), keys.normalisation)
     classes = sorted(keys.classes)
     numbers = {name: number for number, name in enumerate(keys.classes)}
-    network = build_network(spec)
-    head = "head" if isinstance(network, Vit) else "head.fc"
-    for part in ("weight", "bias"):
-        weights[f"{head}.{part}"] = weights.pop(f"head.{part}")[[numbers[c] for c in classes]]
-    arguments = {"model_name": keys.backbone, "num_classes": spec.classes}
-    arguments |= spec.geometry.timm_arguments
-    if isinstance(network, Vit):
-        prefix, rows = weights["pos_embed"].tensor_split([network.prefix_rows], dim=1)
-        weights["pos_embed"] = torch.cat([prefix, rows.expand(-1, spec.tiles, -1)], dim=1)
-        arguments |= {
-            "img_size": tiling.grid * tiling.tile,
-            "global_pool": "token" if spec.pooling == "token" else "avg",
-            "fc_norm": False,
-        }
+    order = [numbers[name] for name in classes]
+    head = {name: weights[name][order] for name in ("head.weight", "head.bias")}
+    weights, arguments = build_network(spec).for_timm(weights | head)
+    arguments = {"model_name": keys.backbone, "num_classes": spec.classes} | arguments
     return weights, {"timm": arguments, "classes": classes, "tiling": tiling.model_dump()}

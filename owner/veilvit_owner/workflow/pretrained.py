@@ -8,7 +8,6 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 import huggingface_hub
 import timm
-import torch
 
 from veilvit_owner.keystore.records import Normalisation
 from veilvit_owner.workflow.normalisation import fold_normalisation
@@ -16,7 +15,6 @@ from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.network import Weights
-from veilvit_shared.nn.vit import Vit
 from veilvit_shared.protocol.backbones import ARCHITECTURES, architecture_of
 from veilvit_shared.protocol.messages import NetworkSpec
 
@@ -50,25 +48,19 @@ def network_spec(backbone: str, tiling: Tiling, classes: int) -> NetworkSpec:
         classes=classes,
         tiles=tiling.tiles,
         positions="per_tile" if ordered else "shared",
-        pooling="token" if ordered and own.family == "vit" else "mean",
+        pooling=own.ordered_pooling if ordered else "mean",
         patch=None if patch == own.patch else patch,
     )
 
 
 def plain_weights(checkpoint: Checkpoint, spec: NetworkSpec, *, pretrained: bool = True) -> Weights:
     """The checkpoint as a `TileNetwork` takes it, with a blank head, before any key is applied."""
-    network, arguments = build_network(spec), spec.geometry.timm_arguments
+    arguments = spec.geometry.timm_arguments()
     if pretrained:
         weights = public_weights(checkpoint, weight_init="skip", **arguments)
     else:
         weights = dict(timm.create_model(spec.architecture, **arguments).state_dict())
-    weights = {name: weights[name] for name in network.state_dict() if "head" not in name}
-    weights["head.weight"] = torch.zeros(network.head.weight.shape)
-    weights["head.bias"] = torch.zeros(spec.classes)
-    if isinstance(network, Vit) and spec.positions == "shared":
-        prefix, rows = weights["pos_embed"].tensor_split([network.prefix_rows], dim=1)
-        weights["pos_embed"] = torch.cat([prefix, rows.mean(dim=1, keepdim=True)], dim=1)
-    return fold_normalisation(weights, checkpoint.normalisation)
+    return fold_normalisation(build_network(spec).from_timm(weights), checkpoint.normalisation)
 
 
 def public_weights(checkpoint: Checkpoint, **arguments: Any) -> Weights:

@@ -19,7 +19,7 @@ def choose_recipe(name: RecipeName, keys: Keys, photos: int, epochs: int | None)
     if name == "paper":
         return paper_recipe(epochs)
     # Any other model has a mismatch to learn from its first layer on, so nothing can be frozen.
-    if keys.network.pooling == "token" and not (keys.fixed_blocks or keys.fixed_pixels):
+    if keys.network.reads_whole_photos and not (keys.fixed_blocks or keys.fixed_pixels):
         return Recipe(
             epochs=epochs or _epochs(photos, least=1, views=1000),
             batch_size=_batch_size(photos),

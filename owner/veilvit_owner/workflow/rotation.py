@@ -55,7 +55,7 @@ def _fresh(old: Keys) -> Keys:
     """The per-image secret stays: under another, a photo would give the server a second view."""
     fixed = (old.fixed_blocks, old.fixed_pixels)
     model_key, cipher = make_keys(old.cipher.tiling, *fixed, old.cipher.key.secret)
-    if old.network.geometry.family == "swin":  # no weights could make up for another block order
+    if not old.network.geometry.has_positions:  # no weights could make up for another order
         key = cipher.key.model_copy(update={"blocks": old.cipher.key.blocks})
         cipher = cipher.model_copy(update={"key": key})
     changes = {"key_id": secrets.token_hex(16), "model_key": model_key, "cipher": cipher}

@@ -10,12 +10,15 @@ from torch import Tensor
 from veilvit_shared.nn.network import TileNetwork
 from veilvit_shared.nn.swin import Swin
 from veilvit_shared.nn.vit import Vit
+from veilvit_shared.protocol.backbones import SwinGeometry, VitGeometry
 from veilvit_shared.protocol.messages import NetworkSpec
+
+_NETWORKS = {VitGeometry: Vit, SwinGeometry: Swin}
 
 
 def build_network(spec: NetworkSpec, weights: Mapping[str, Tensor] | None = None) -> TileNetwork:
     """It takes over `weights` without copying them. With none, there are only shapes."""
-    network = Swin(spec) if spec.geometry.family == "swin" else Vit(spec)
+    network = _NETWORKS[type(spec.geometry)](spec)
     if weights is not None:
         network.take(weights)
     return network

@@ -3,8 +3,10 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+import timm
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -39,10 +41,10 @@ def on_a_grid(tiles: Tensor) -> Tensor:
 
 
 class TileNetwork(nn.Module, ABC):
-    """An embedding, blocks and a head. Its weights have timm's names."""
+    """An embedding, transformer layers and a head. Its weights have timm's names."""
 
     head: nn.Linear
-    prefix_tokens = 0  # the class token and its kin
+    prefix_tokens = 0  # the class token and any registers
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
@@ -63,19 +65,34 @@ class TileNetwork(nn.Module, ABC):
 
     @abstractmethod
     def run(self, tokens: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
-        """Pass tokens through a range of the blocks."""
+        """Pass tokens through a range of the layers."""
 
     @abstractmethod
     def pool(self, tokens: Tensor) -> Tensor:
-        """The last block's tokens to (images, width)."""
+        """The last layer's tokens to (images, width)."""
 
     @abstractmethod
-    def block_names(self) -> list[str]:
+    def layer_names(self) -> list[str]:
         """In the order in which they run."""
 
     def tiles_kept(self, share: float) -> int:
         """How many tiles a training step uses, to use about this share."""
-        return max(round(math.sqrt(share * self.spec.tiles)), 1) ** 2
+        return math.ceil(share * self.spec.tiles)
+
+    def timm_model(self) -> Any:
+        """With shapes but no values."""
+        arguments = self.spec.geometry.timm_arguments() | {"num_classes": self.spec.classes}
+        with torch.device("meta"):
+            return timm.create_model(self.spec.architecture, weight_init="skip", **arguments)
+
+    def from_timm(self, weights: Weights) -> Weights:
+        """timm's weights as this network takes them, with a blank head."""
+        head = {f"head.{name}": torch.zeros(t.shape) for name, t in self.head.named_parameters()}
+        return {name: weights[name] for name in self.state_dict() if name not in head} | head
+
+    def for_timm(self, weights: Weights) -> tuple[Weights, dict[str, Any]]:
+        """This network's weights as timm takes them, and the arguments that build its model."""
+        return weights, self.spec.geometry.timm_arguments()
 
     def take(self, weights: Mapping[str, Tensor]) -> None:
         """Use these weights, without copying them."""

@@ -31,7 +31,7 @@ def quantise(
     """The linear layers of the first `blocks`, for `with_int8`. Those in `done` are kept."""
     layers = dict(done or {})
     tokens = network.embed(scale(torch.tensor(sample)))
-    for number, block in enumerate(network.block_names()[:blocks]):
+    for number, block in enumerate(network.layer_names()[:blocks]):
         hooks = []
         for name, layer in network.get_submodule(block).named_modules(prefix=block):
 

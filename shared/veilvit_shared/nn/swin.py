@@ -4,12 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import timm
-import torch
 from timm.models.swin_transformer import WindowAttention, get_relative_position_index
 from torch import Tensor
 
-from veilvit_shared.nn.network import TileNetwork, on_a_grid
+from veilvit_shared.nn.network import TileNetwork, Weights, on_a_grid
 from veilvit_shared.protocol.messages import NetworkSpec
 
 _WINDOW = 7
@@ -18,13 +16,7 @@ _WINDOW = 7
 class Swin(TileNetwork):
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
-        with torch.device("meta"):
-            swin: Any = timm.create_model(
-                spec.architecture,
-                num_classes=spec.classes,
-                weight_init="skip",
-                **spec.geometry.timm_arguments,
-            )
+        swin = self.timm_model()
         self.patch_embed = swin.patch_embed
         self.layers = swin.layers
         self.norm = swin.norm
@@ -56,8 +48,14 @@ class Swin(TileNetwork):
     def pool(self, tokens: Tensor) -> Tensor:
         return self.norm(tokens).mean(dim=(1, 2))
 
-    def block_names(self) -> list[str]:
+    def layer_names(self) -> list[str]:
         return [f"layers.{stage}.blocks.{number}" for stage, number in self._places]
+
+    def tiles_kept(self, share: float) -> int:
+        return max(round(math.sqrt(share * self.spec.tiles)), 1) ** 2
+
+    def for_timm(self, weights: Weights) -> tuple[Weights, dict[str, Any]]:
+        return super().for_timm({n.replace("head.", "head.fc."): t for n, t in weights.items()})
 
     def _filling_a_window(self, tokens: Tensor, stage: int) -> Tensor:
         """Repeat the tokens of a training step that has few tiles.

@@ -3,28 +3,21 @@
 import math
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from veilvit_shared.nn.network import TileNetwork
+from veilvit_shared.nn.network import TileNetwork, Weights
 from veilvit_shared.protocol.messages import NetworkSpec
 
 
 class Vit(TileNetwork):
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
-        with torch.device("meta"):
-            vit: Any = timm.create_model(
-                spec.architecture,
-                num_classes=spec.classes,
-                weight_init="skip",
-                **spec.geometry.timm_arguments,
-            )
-            self.prefix_rows: int = 0 if vit.no_embed_class else vit.num_prefix_tokens
-            rows = self.prefix_rows + (spec.tiles if spec.positions == "per_tile" else 1)
-            self.pos_embed = nn.Parameter(torch.empty(1, rows, vit.embed_dim))
+        vit = self.timm_model()
+        self.prefix_rows: int = 0 if vit.no_embed_class else vit.num_prefix_tokens
+        rows = self.prefix_rows + (spec.tiles if spec.ordered else 1)
+        self.pos_embed = nn.Parameter(torch.empty(1, rows, vit.embed_dim, device="meta"))
         self.prefix_tokens = vit.num_prefix_tokens
         self.cls_token = vit.cls_token
         self.reg_token = vit.reg_token
@@ -37,7 +30,7 @@ class Vit(TileNetwork):
         """Its tokens are (images, the prefix and then the tiles, width)."""
         projection = self.patch_embed.proj
         positions = self.pos_embed[0, self.prefix_rows :]
-        if places is not None and self.spec.positions == "per_tile":
+        if places is not None and self.spec.ordered:
             positions = functional.embedding(places, positions)
         tokens = functional.linear(tiles, projection.weight.flatten(1), projection.bias) + positions
         prefix = torch.cat([t for t in (self.cls_token, self.reg_token) if t is not None], dim=1)
@@ -47,10 +40,10 @@ class Vit(TileNetwork):
 
     def run(self, tokens: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
         for number in range(self.spec.depth)[start:stop]:
-            block: Any = self.blocks[number]
+            layer: Any = self.blocks[number]
             only_class = number == self.spec.depth - 1 and self.spec.pooling == "token"
-            tokens = _attend(block, tokens, only_class)
-            tokens = tokens + block.ls2(block.mlp(block.norm2(tokens)))
+            tokens = _attend(layer, tokens, only_class)
+            tokens = tokens + layer.ls2(layer.mlp(layer.norm2(tokens)))
         return tokens
 
     def pool(self, tokens: Tensor) -> Tensor:
@@ -58,17 +51,31 @@ class Vit(TileNetwork):
             return self.norm(tokens[:, 0])
         return self.norm(tokens[:, self.prefix_tokens :]).mean(dim=1)
 
-    def block_names(self) -> list[str]:
+    def layer_names(self) -> list[str]:
         return [f"blocks.{number}" for number in range(self.spec.depth)]
 
-    def tiles_kept(self, share: float) -> int:
-        return math.ceil(share * self.spec.tiles)
+    def from_timm(self, weights: Weights) -> Weights:
+        """Tiles in no order all get the mean position row."""
+        prefix, rows = weights["pos_embed"].tensor_split([self.prefix_rows], dim=1)
+        rows = rows if self.spec.ordered else rows.mean(dim=1, keepdim=True)
+        return super().from_timm(weights | {"pos_embed": torch.cat([prefix, rows], dim=1)})
+
+    def for_timm(self, weights: Weights) -> tuple[Weights, dict[str, Any]]:
+        spec = self.spec
+        prefix, rows = weights["pos_embed"].tensor_split([self.prefix_rows], dim=1)
+        positions = torch.cat([prefix, rows.expand(-1, spec.tiles, -1)], dim=1)
+        return weights | {"pos_embed": positions}, {
+            "patch_size": spec.geometry.patch,
+            "img_size": math.isqrt(spec.tiles) * spec.geometry.tile,
+            "global_pool": {"token": "token", "mean": "avg"}[spec.pooling],
+            "fc_norm": False,
+        }
 
 
-def _attend(block: Any, tokens: Tensor, only_class: bool) -> Tensor:
-    """The first half of timm's block."""
-    attention = block.attn
-    projected = attention.qkv(block.norm1(tokens)).unflatten(2, (3, attention.num_heads, -1))
+def _attend(layer: Any, tokens: Tensor, only_class: bool) -> Tensor:
+    """The first half of timm's transformer layer."""
+    attention = layer.attn
+    projected = attention.qkv(layer.norm1(tokens)).unflatten(2, (3, attention.num_heads, -1))
     heads = projected.permute(2, 0, 3, 1, 4)
     # On a processor, the fused kernel gains nothing from bf16.
     unfused = tokens.is_cpu and torch.is_autocast_enabled("cpu")
@@ -81,4 +88,4 @@ def _attend(block: Any, tokens: Tensor, only_class: bool) -> Tensor:
         mixed = (attention.scale * queries @ keys.mT).softmax(dim=-1) @ values
     else:
         mixed = functional.scaled_dot_product_attention(queries, keys, values)
-    return tokens + block.ls1(attention.proj(mixed.transpose(1, 2).flatten(2)))
+    return tokens + layer.ls1(attention.proj(mixed.transpose(1, 2).flatten(2)))

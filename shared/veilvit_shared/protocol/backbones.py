@@ -1,47 +1,77 @@
 """The timm architectures that the server will build, and what they take as input."""
 
 import difflib
+import math
 import re
-from typing import Any, Literal, NamedTuple
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
 
 from veilvit_shared.errors import InputError
 
+Pooling = Literal["token", "mean"]
 _SWIN_TILE = 16
 _MOST_VIT_TILES_ACROSS = 28  # attention costs the square of the number of tiles
 
 
-class Geometry(NamedTuple):
-    family: Literal["vit", "swin"]
-    depth: int
+@dataclass(frozen=True)
+class Geometry(ABC):
+    """What owner and server must know of an architecture without loading torch."""
+
+    patch_sizes: ClassVar[range]
+    has_positions: ClassVar[bool]  # position rows, which can make up for scrambled blocks
+    ordered_pooling: ClassVar[Pooling]  # where a tile's number says where it was cut
+
+    depth: int  # transformer layers
     patch: int
-    tile: int  # one patch for a ViT, and several across for a Swin
+    tile: int
     grid: int  # tiles along one side of a whole image
 
     @property
     def image_size(self) -> int:
         return self.grid * self.tile
 
-    @property
-    def patch_sizes(self) -> range:
-        return range(2, 17 if self.family == "swin" else 33)
+    @abstractmethod
+    def timm_arguments(self) -> dict[str, Any]: ...
 
-    @property
+    @abstractmethod
+    def with_patch(self, patch: int) -> Self:
+        """The image becomes the nearest whole number of tiles."""
+
+    def can_read(self, tiles: int, pooling: Pooling) -> bool:
+        return tiles <= self.grid**2
+
+
+class VitGeometry(Geometry):
+    """A tile is one patch."""
+
+    patch_sizes, has_positions, ordered_pooling = range(2, 33), True, "token"
+
     def timm_arguments(self) -> dict[str, Any]:
-        if self.family == "vit":
-            return {"patch_size": self.patch, "img_size": self.image_size}
-        # This size keeps the checkpoint's windows, and any other is then padded to fit them.
+        return {"patch_size": self.patch, "img_size": self.image_size}
+
+    def with_patch(self, patch: int) -> Self:
+        grid = min(round(self.image_size / patch), _MOST_VIT_TILES_ACROSS)
+        return replace(self, patch=patch, tile=patch, grid=grid)
+
+
+class SwinGeometry(Geometry):
+    """A tile is several patches across, and the tiles are laid out on a square."""
+
+    patch_sizes, has_positions, ordered_pooling = range(2, 17), False, "mean"
+
+    def timm_arguments(self) -> dict[str, Any]:
+        # This size keeps the pretrained windows, and any other is then padded to fit them.
         windows = {"img_size": 56 * self.patch, "strict_img_size": False}
         return {"patch_size": self.patch, "drop_path_rate": 0, **windows}
 
-    def with_patch(self, patch: int | None) -> "Geometry":
-        """The image becomes the nearest whole number of tiles."""
-        if patch is None or patch == self.patch:
-            return self
-        if self.family == "swin":
-            tile = patch * round(_SWIN_TILE / patch)
-            return self._replace(patch=patch, tile=tile, grid=round(self.image_size / tile))
-        grid = min(round(self.image_size / patch), _MOST_VIT_TILES_ACROSS)
-        return self._replace(patch=patch, tile=patch, grid=grid)
+    def with_patch(self, patch: int) -> Self:
+        tile = patch * round(_SWIN_TILE / patch)
+        return replace(self, patch=patch, tile=tile, grid=round(self.image_size / tile))
+
+    def can_read(self, tiles: int, pooling: Pooling) -> bool:
+        is_square = math.isqrt(tiles) ** 2 == tiles
+        return super().can_read(tiles, pooling) and is_square and pooling == "mean"
 
 
 _NAMES = """
@@ -65,9 +95,8 @@ def _geometry(name: str) -> Geometry:
     # DINOv2 runs at 224 px too: its own 518 px would cost six times as much.
     size = 384 if name.endswith("_384") else 224
     if name.startswith("swin"):
-        depth = 12 if "_tiny_" in name else 24
-        return Geometry("swin", depth, patch, _SWIN_TILE, size // _SWIN_TILE)
-    return Geometry("vit", 24 if "_large_" in name else 12, patch, patch, size // patch)
+        return SwinGeometry(12 if "_tiny_" in name else 24, patch, _SWIN_TILE, size // _SWIN_TILE)
+    return VitGeometry(24 if "_large_" in name else 12, patch, patch, size // patch)
 
 
 ARCHITECTURES = {name: _geometry(name) for name in _NAMES.split()}
@@ -75,7 +104,7 @@ DEFAULT_BACKBONE = "vit_small_patch16_224"
 
 
 def architecture_of(backbone: str) -> str:
-    """The architecture in a timm checkpoint name such as `vit_small_patch16_224.dino`."""
+    """The architecture in a timm name such as `vit_small_patch16_224.dino`."""
     architecture = backbone.partition(".")[0]
     if architecture not in ARCHITECTURES:
         nearest = difflib.get_close_matches(architecture, ARCHITECTURES, n=3, cutoff=0.5)

@@ -1,13 +1,12 @@
 """The JSON messages of the management API under /v1, and the limits that both ends know."""
 
-import math
 import re
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
 from veilvit_shared.errors import InputError
-from veilvit_shared.protocol.backbones import ARCHITECTURES, Geometry
+from veilvit_shared.protocol.backbones import ARCHITECTURES, Geometry, Pooling
 
 CHECKSUM_HEADER = "X-Checksum-SHA256"
 MAX_EVENTS = 100
@@ -55,7 +54,7 @@ class NetworkSpec(Message):
     classes: int = Field(ge=2, le=MAX_CLASSES)
     tiles: int = Field(ge=1)
     positions: Literal["per_tile", "shared"]  # whether a tile's number says where it was cut
-    pooling: Literal["token", "mean"]
+    pooling: Pooling
     patch: int | None = None  # if not the architecture's own
 
     @model_validator(mode="after")
@@ -65,17 +64,24 @@ class NetworkSpec(Message):
         sizes = ARCHITECTURES[self.architecture].patch_sizes
         if self.patch is not None and self.patch not in sizes:
             raise ValueError(f"the patch size must be {sizes[0]} to {sizes[-1]}")
-        most = self.geometry.grid**2
-        if self.tiles > most or (self.positions == "per_tile" and self.tiles != most):
-            raise ValueError(f"the architecture has {most} positions")
-        on_a_grid = math.isqrt(self.tiles) ** 2 == self.tiles and self.pooling == "mean"
-        if self.geometry.family == "swin" and not on_a_grid:
-            raise ValueError("a Swin takes a square number of tiles, and pools by their mean")
+        whole = self.tiles == self.geometry.grid**2
+        if not self.geometry.can_read(self.tiles, self.pooling) or (self.ordered and not whole):
+            raise ValueError(f"the architecture can't read {self.tiles} tiles in this way")
         return self
 
     @property
     def geometry(self) -> Geometry:
-        return ARCHITECTURES[self.architecture].with_patch(self.patch)
+        own = ARCHITECTURES[self.architecture]
+        return own.with_patch(self.patch) if self.patch else own
+
+    @property
+    def ordered(self) -> bool:
+        return self.positions == "per_tile"
+
+    @property
+    def reads_whole_photos(self) -> bool:
+        """Once decrypted. Any other network has learned from scrambled tiles."""
+        return self.ordered and self.geometry.has_positions
 
     @property
     def depth(self) -> int:

@@ -102,7 +102,7 @@ def rate_share(recipe: Recipe, step: int, steps: int) -> float:
 
 def _learning_rates(network: TileNetwork, recipe: Recipe) -> dict[str, float]:
     """What lies between two blocks goes with the one before it."""
-    layers = {block: layer for layer, block in enumerate(network.block_names(), 1)}
+    layers = {block: layer for layer, block in enumerate(network.layer_names(), 1)}
     rates: dict[str, float] = {}
     layer = 0
     for path, module in network.named_modules():

@@ -149,14 +149,12 @@ def sweep(
     Example: veilvit-owner sweep photos/ --backbone swin_tiny_patch4_window7_224 --patch-sizes 4,6,8
     """
     options = Options(scheme=scheme, backbone=backbone)
-    usual = "2,3,4,5,6,7,8" if options.geometry.family == "swin" else "12,16,24,32"
-    listed = re.split(r"[\s,]+", (usual if patch_sizes is None else patch_sizes).strip(", "))
-    if not all(re.fullmatch(r"[0-9]{1,4}", size) for size in listed):
-        raise InputError(f"--patch-sizes can't be {patch_sizes!r}.", f"Write it like {usual}.")
+    if patch_sizes is not None and not re.fullmatch(r"[\s,]*([0-9]{1,4}\b[\s,]*)+", patch_sizes):
+        raise InputError(f"--patch-sizes can't be {patch_sizes!r}.", "Write it like 12,16,24,32.")
     with _lab(photos, epochs, train_photos, test_photos, out) as (lab, drawn):
         from veilvit_owner.experiments.sweep import sweep
 
-        sizes = [int(size) for size in listed]
+        sizes = [int(size) for size in re.findall("[0-9]+", patch_sizes or "")]
         how = {"from_scratch": from_scratch, "with_audit": audit}
         findings = sweep(lab, photos, drawn, options, sizes, epochs=epochs, **how)
     _show(findings, out, as_json)

@@ -89,7 +89,7 @@ def rotate(connect: Connect, name: flags.Model, as_json: AsJson = False) -> None
         "The keys are new: back them up, and invite your clients again. "
         "A server that tries can recover these too."
     )
-    if (model.network.geometry.family, model.network.positions) == ("swin", "per_tile"):
+    if model.network.ordered and not model.network.reads_whole_photos:
         text += " A Swin keeps its block order: only a new model gets another."
     show_model(model, as_json, text)
 
