@@ -11,7 +11,7 @@ from skimage import data
 from torchvision import transforms
 
 from veilvit_client import Client
-from veilvit_shared.cipher.tiling import SCHEMES
+from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.photos.finding import find_photos
 
 REPEATS = 15

@@ -22,7 +22,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from veilvit_client import Client
 from veilvit_owner import Owner
-from veilvit_shared.cipher.tiling import SCHEMES
+from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import Hardware, choose_hardware
 from veilvit_shared.photos.finding import find_photos

@@ -8,7 +8,7 @@ from PIL import Image
 
 from veilvit_owner.data.datasets import Labelled, find_dataset
 from veilvit_owner.data.sampling import draw_sample
-from veilvit_owner.options import PAPER_WARNING, Options
+from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.preparation import choose
 from veilvit_shared.nn.architectures import weights_bytes
@@ -43,20 +43,17 @@ def dry_run(
     dataset, recorder = find_dataset(Path(photos)), _Recorder(reporter or Reporter())
     keys, selection = choose(dataset, options or Options(), None, recorder)
     cipher, tiling = keys.cipher, keys.cipher.tiling
-    if tiling.scheme == "paper":
-        recorder.warn(PAPER_WARNING)
+    if cipher.warning:
+        recorder.warn(cipher.warning)
     sizes = {str(split): Counter(p.label for p in each) for split, each in selection.items()}
     sent = sum(size.total() for size in sizes.values())
     sizes["test"] = Counter(photo.label for photo in dataset.splits.get("test", []))
     train = sorted(Labelled(photo.path, photo.label) for photo in selection["train"])
     shown = draw_sample(train, _PICTURE_ROWS, tiling, recorder).pixels
+    encrypted = cipher.encrypt(shown)
     # A server that tries gets the key, so the picture must not stop at the noise.
-    unkeyed = tiling.paste(cipher.unkeyed_tiles(shown)[0]) if tiling.scheme == "mosaic" else shown
-    columns = {
-        "Photo": shown,
-        "Sent": tiling.paste(cipher.encrypt(shown)),
-        "With the key recovered": unkeyed,
-    }
+    recovered = cipher.decrypt(encrypted)
+    columns = {"Photo": shown, "Sent": tiling.paste(encrypted), "With the key recovered": recovered}
     return DryRun(
         counts={c: {split: size[c] for split, size in sizes.items()} for c in sorted(keys.classes)},
         problems=recorder.warnings,

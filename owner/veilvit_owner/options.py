@@ -6,17 +6,14 @@ from typing import Self
 
 from veilvit_owner.keystore.records import Keys, Plan
 from veilvit_owner.method.keys import can_fix
-from veilvit_shared.cipher.tiling import SCHEMES, Scheme, Tiling
+from veilvit_shared.cipher import SCHEMES
+from veilvit_shared.cipher.tiling import Scheme, Tiling
 from veilvit_shared.errors import InputError
 from veilvit_shared.protocol.backbones import (
     ARCHITECTURES,
     DEFAULT_BACKBONE,
     Geometry,
     architecture_of,
-)
-
-PAPER_WARNING = (
-    "With --scheme paper, a server that tries can recover the key and rebuild every photo whole."
 )
 
 
@@ -32,7 +29,7 @@ class Options:
     def __post_init__(self) -> None:
         if self.scheme not in SCHEMES:
             raise InputError(f"Unknown scheme {self.scheme!r}.", "Choose mosaic or paper.")
-        if self.scheme == "mosaic" and self.fixed_blocks:
+        if self.fixed_blocks and not SCHEMES[self.scheme].one_order:
             raise InputError(
                 "--fixed-blocks has no meaning in mosaic, where each image has its own order.",
                 "Leave it out, or add --scheme paper.",
@@ -66,7 +63,7 @@ class Options:
 
     @property
     def leaves_out_near_duplicates(self) -> bool:
-        return self.scheme == "mosaic" and not self.keep_near_duplicates
+        return SCHEMES[self.scheme].has_gaps and not self.keep_near_duplicates
 
     @property
     def geometry(self) -> Geometry:
@@ -74,7 +71,7 @@ class Options:
         return own.with_patch(self.patch_size) if self.patch_size else own
 
     def tiling(self, photo_side: float = math.inf) -> Tiling:
-        return Tiling.default(self.scheme, self.geometry, photo_side)
+        return SCHEMES[self.scheme].tiling_for(self.geometry, photo_side)
 
     def differences(self, keys: Keys, plan: Plan) -> list[str]:
         """The options that a model was made with, where they are not these."""

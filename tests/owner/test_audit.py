@@ -21,8 +21,7 @@ from veilvit_owner.data.sampling import draw_sample
 from veilvit_owner.method.keys import make_keys
 from veilvit_owner.reports.audit_report import save_audit
 from veilvit_owner.workflow.pretrained import find_checkpoint, network_spec, plain_weights
-from veilvit_shared.cipher.base import turn
-from veilvit_shared.cipher.tiling import Tiling
+from veilvit_shared.cipher.tiling import Tiling, turn
 from veilvit_shared.photos.reading import read_photo
 
 PAPER, MOSAIC = Options(scheme="paper").tiling(), Options().tiling()

@@ -15,9 +15,9 @@ import veilvit_owner
 from parties import TINY, Party, wait_for, wiretap, write_photos
 from veilvit_client import Client
 from veilvit_owner import Options, Owner, Reporter
-from veilvit_owner.options import PAPER_WARNING
 from veilvit_owner.workflow import planning
 from veilvit_owner.workflow.remote import Remote
+from veilvit_shared.cipher.paper import Paper
 from veilvit_shared.errors import (
     ConflictError,
     InputError,
@@ -170,7 +170,7 @@ def test_near_duplicates_are_left_out_of_mosaic_alone(server, tmp_path):
     assert [sum(model.images.values()) for model in sent] == [9, 10, 10]
     assert sum("second-shot.jpg: a near-duplicate of" in text for text in reporter.texts) == 1
     assert sum(text.startswith("Estimate: ") for text in reporter.texts) == 2
-    assert reporter.texts.count(PAPER_WARNING) == 1
+    assert reporter.texts.count(Paper.warning) == 1
 
 
 def test_a_class_of_one_scene_stops_the_upload(owner, tmp_path):
@@ -207,7 +207,7 @@ def test_the_owner_is_told_when_classes_differ_only_in_layout(server, tmp_path, 
         model = owner.upload(tmp_path / "photos", name="layout", options=options)
     [estimate] = [text for text in reporter.texts if text.startswith("Estimate: ")]
     assert int(re.search(r"to (\d+) points", estimate)[1]) >= 15
-    assert PAPER_WARNING in estimate
+    assert Paper.warning in estimate
     assert model.network.positions == "shared"  # it never changes scheme by itself
 
 

@@ -8,10 +8,10 @@ from skimage import data
 
 from veilvit_owner import Options
 from veilvit_owner.method.keys import make_keys
-from veilvit_shared.cipher.base import Cipher, turn
+from veilvit_shared.cipher import Mosaic, Paper
 from veilvit_shared.cipher.image_key import ImageKey
-from veilvit_shared.cipher.tiling import Tiling
-from veilvit_shared.cipher.veil import tint_deviations
+from veilvit_shared.cipher.mosaic import tint_deviations
+from veilvit_shared.cipher.tiling import Tiling, turn
 from veilvit_shared.errors import InputError
 from veilvit_shared.photos.reading import read_for
 from veilvit_shared.protocol.backbones import ARCHITECTURES
@@ -47,7 +47,7 @@ def test_the_two_image_steps_commute():
     _, both = make_keys(PAPER, 49, 192)
 
     def only(**unmoved):
-        cipher = Cipher(tiling=PAPER, key=both.key.model_copy(update=unmoved))
+        cipher = Paper(tiling=PAPER, key=both.key.model_copy(update=unmoved))
         return lambda images: PAPER.paste(cipher.encrypt(images))
 
     blocks, values = only(values=tuple(range(768))), only(blocks=tuple(range(196)))
@@ -96,7 +96,7 @@ def test_mosaics_choices_rest_on_every_pixel_and_the_secret_alone():
     edited = images.copy()
     edited[0, 0, 0, 0] ^= 1  # a pixel that is never sent
     other = make_keys(MOSAIC)[1]
-    same_secret = Cipher(
+    same_secret = Mosaic(
         tiling=MOSAIC, key=other.key.model_copy(update={"secret": cipher.key.secret})
     )
     assert order(cipher, images) != order(cipher, edited)
@@ -110,7 +110,7 @@ def test_mosaic_is_the_same_in_every_version():
     tiling = Tiling(
         scheme="mosaic", image_size=264, tile=16, cell=22, turned=True, tint=(0.3, 1), grain=4
     )
-    sent = Cipher(tiling=tiling, key=key).encrypt(np.stack([SLOPE, data.astronaut()[:264, :264]]))
+    sent = Mosaic(tiling=tiling, key=key).encrypt(np.stack([SLOPE, data.astronaut()[:264, :264]]))
     assert hashlib.sha256(sent.tobytes()).hexdigest()[:16] == "6b53eeab35f381ea"
 
 
@@ -145,13 +145,17 @@ def test_enlarged_photos_get_a_wider_gap_and_whole_pixels_in_each_cell():
     assert abs(tiles - tiles[0]).max() <= 1  # so no ripple tells them apart
 
 
+def test_mosaics_key_gives_back_only_loose_tiles():
+    cipher, images = make_keys(MOSAIC)[1], noise(2, MOSAIC.image_size)
+    loose = MOSAIC.paste(cipher.unkeyed_tiles(images)[0])
+    assert np.array_equal(cipher.decrypt(cipher.encrypt(images)), loose)
+
+
 def test_what_cannot_be_done_is_refused():
     _, cipher = make_keys(MOSAIC)
-    with pytest.raises(InputError, match="stored nowhere"):
-        cipher.decrypt(cipher.encrypt(noise(1, MOSAIC.image_size)))
     with pytest.raises(InputError, match="must be uint8"):
         cipher.encrypt(noise(1) / 255)
     with pytest.raises(ValueError, match="does not fit"):
-        Cipher(tiling=PAPER, key=cipher.key)
+        Paper(tiling=PAPER, key=cipher.key)
     with pytest.raises(ValueError, match="not a permutation"):
         ImageKey(blocks=(), values=(0, 0, 2), secret="0" * 64)

@@ -12,7 +12,7 @@ from parties import ROOT, TINY, Party, Server, wiretap
 from veilvit_client import Invitation
 from veilvit_owner import Options, Owner
 from veilvit_owner.keystore.home import Home
-from veilvit_shared.cipher.base import Cipher
+from veilvit_shared.cipher import Mosaic
 
 FLAGS = {
     "mosaic": [],
@@ -114,7 +114,7 @@ def test_the_search_catches_a_broken_cipher(server, photos, tmp_path, monkeypatc
     def without_the_pixel_key(cipher, images):
         return cipher.unkeyed_tiles(images)[0].reshape(len(images), -1, 768)
 
-    monkeypatch.setattr(Cipher, "encrypt", without_the_pixel_key)
+    monkeypatch.setattr(Mosaic, "encrypt", without_the_pixel_key)
     with wiretap(server.url) as (url, traffic), Owner(url, server.token, tmp_path) as owner:
         owner.upload(photos, name="broken", options=Options(backbone=TINY))
         secrets = secrets_of(owner.home.keys("broken"), sorted(photos.glob("train/*/*"))[:4])

@@ -1,4 +1,4 @@
-"""`kill -9` at seeded random moments. `pytest tests/system/test_kills.py --kills 50 -s` does more."""
+"""`kill -9` at seeded random moments. Pass `--kills 50 -s` to pytest for more."""
 
 import random
 import time

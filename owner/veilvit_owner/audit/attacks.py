@@ -22,8 +22,8 @@ from veilvit_owner.audit.weight_matching import recover_model_key
 from veilvit_owner.method.keys import ModelKey
 from veilvit_owner.method.model_cipher import encrypt_model
 from veilvit_owner.reporter import Reporter
-from veilvit_shared.cipher.base import Cipher, turn
-from veilvit_shared.cipher.tiling import Pixels
+from veilvit_shared.cipher.base import Cipher
+from veilvit_shared.cipher.tiling import Pixels, turn
 from veilvit_shared.nn.network import Weights
 from veilvit_shared.parallel import in_parallel
 
@@ -63,7 +63,7 @@ class Attacks:
     def __init__(self, photos: Pixels, cipher: Cipher, budget: Budget, reporter: Reporter) -> None:
         self._cipher, self._budget, self._reporter = cipher, budget, reporter
         self._tiling = cipher.tiling
-        self._one_order = self._tiling.scheme == "paper"
+        self._one_order = cipher.one_order
         self.targets, self._own = np.split(photos, [min(budget.targets, len(photos) // 2)])
         self.sent = np.concatenate([cipher.encrypt(photo[None]) for photo in photos[:500]])
         # Attacks 4 to 6 are granted the pixel key. Only `_scored` reads the true places.

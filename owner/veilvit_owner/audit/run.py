@@ -121,7 +121,8 @@ def audit_photos(
     budget: Budget | None = None,
 ) -> Audit:
     checkpoint, budget = find_checkpoint(options.backbone), budget or QUICK
-    if tiling.scheme == "mosaic":
+    model_key, cipher = make_keys(tiling, options.fixed_blocks, options.fixed_pixels)
+    if not cipher.one_order:  # then each photo is a puzzle of its own
         budget = budget.for_puzzles_of(tiling.tiles)
     sample = draw_sample(listed, budget.photos, tiling, reporter)
     if options.leaves_out_near_duplicates:
@@ -132,7 +133,6 @@ def audit_photos(
             f"Give at least {_LEAST_PHOTOS}, and better a few hundred.",
         )
     public = plain_weights(checkpoint, network_spec(options.backbone, tiling, classes=2))
-    model_key, cipher = make_keys(tiling, options.fixed_blocks, options.fixed_pixels)
     attacks = Attacks(sample.pixels, cipher, budget, reporter)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

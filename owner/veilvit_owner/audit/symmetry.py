@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from veilvit_shared.cipher.base import TURNS, turn
+from veilvit_shared.cipher.tiling import TURNS, turn
 
 Indices = NDArray[np.intp]
 

@@ -20,7 +20,8 @@ from veilvit_owner.options import Options
 from veilvit_owner.owner import Owner
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.evaluation import Evaluation, check_classes, evaluate
-from veilvit_shared.cipher.tiling import SCHEMES, Pixels, Scheme
+from veilvit_shared.cipher import SCHEMES
+from veilvit_shared.cipher.tiling import Pixels, Scheme
 from veilvit_shared.errors import InputError, PhotoError, UnreachableError
 from veilvit_shared.photos.pictures import SIDE, sheet
 from veilvit_shared.photos.reading import read_photo

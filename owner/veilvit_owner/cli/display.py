@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from veilvit_owner.reporter import Reporter
+from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.protocol.messages import ModelInfo, VersionInfo
 from veilvit_shared.terminal import printable
 
@@ -152,7 +153,7 @@ def _model_row(model: ModelInfo) -> Sequence[object]:
         state += f", {duration(model.job.progress.seconds_left)} left"
     return (
         model.name,
-        "mosaic" if model.network.positions == "shared" else "paper",
+        next(name for name, scheme in SCHEMES.items() if scheme.one_order == model.network.ordered),
         model.network.architecture,
         sum(model.images.values()),
         state,

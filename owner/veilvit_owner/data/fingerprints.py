@@ -10,8 +10,7 @@ from scipy import fft, ndimage
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
-from veilvit_shared.cipher.base import TURNS, turn
-from veilvit_shared.cipher.tiling import Pixels
+from veilvit_shared.cipher.tiling import TURNS, Pixels, turn
 
 THUMBNAIL = 64
 _CANDIDATES, _CANDIDATES_FOR_CROPS = 6, 2

@@ -25,8 +25,7 @@ from veilvit_owner.experiments.runs import Lab, Trained, labels_of
 from veilvit_owner.experiments.table1 import common_recipe, plain_model, restricted
 from veilvit_owner.keystore.records import RecipeName
 from veilvit_owner.options import Options
-from veilvit_shared.cipher.base import turn
-from veilvit_shared.cipher.tiling import Pixels, Tiling
+from veilvit_shared.cipher.tiling import Pixels, Tiling, turn
 from veilvit_shared.nn.network import scale
 from veilvit_shared.photos.reading import read_for
 from veilvit_shared.training.examples import Examples
@@ -51,8 +50,8 @@ class ThroughCipher(nn.Module):
         pixels = functional.interpolate(images, size, mode="bilinear", antialias=True)
         pixels = pixels.permute(0, 2, 3, 1)
         tiles, choices = cipher.unkeyed_tiles(pixels.detach().round().byte().cpu().numpy())
-        numbers: Any = np.arange(3 * size**2).reshape(1, size, size, 3)
-        origins = turn(cipher.tiling.cut(numbers)[0][choices.places], choices.turns)
+        numbers = np.arange(3 * size**2).reshape(1, size, size, 3)
+        origins = turn(cipher.tiling.cut_any(numbers)[0][choices.places], choices.turns)
         sent, sources = (
             torch.tensor(each, device=images.device).flatten(2)[..., cipher.value_order]
             for each in (tiles, origins)
@@ -111,11 +110,10 @@ def adversarial(
         inputs = ["attacked", victim.name, source and source.name, photos.test, steps]
         return Accuracy.of(lab.once(inputs, count), len(labels))
 
-    victims = [restricted(backbone, share, share) for share in _FIXED_SHARES]
+    fixed = [restricted(backbone, share, share) for share in _FIXED_SHARES]
+    victims = {f"{each.fixed_blocks}, {each.fixed_pixels} fixed": each for each in fixed}
     rows = []
-    for options in [*victims, Options(backbone=backbone)]:
-        title = f"{options.fixed_blocks}, {options.fixed_pixels} fixed"
-        title = title if options.scheme == "paper" else options.scheme
+    for title, options in (victims | {"mosaic": Options(backbone=backbone)}).items():
         victim = lab.train(title, seeded_keys(options, photos), recipe, photos)
         guess = lab.train(f"{title}, guessed key", seeded_keys(options, photos, 1), recipe, photos)
         lab.reporter.note(f"Attacking: {title}")

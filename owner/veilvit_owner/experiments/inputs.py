@@ -10,7 +10,8 @@ from veilvit_owner.data.duplicates import Surveyed, find_repeats, survey
 from veilvit_owner.data.sampling import in_turns, typical_side
 from veilvit_owner.data.splits import divide
 from veilvit_owner.keystore.records import Keys
-from veilvit_owner.method.keys import ModelKey, make_keys, restricted_pair
+from veilvit_owner.method.conventional import conventional_keys
+from veilvit_owner.method.keys import make_keys
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.preparation import keys_record
@@ -66,15 +67,7 @@ def seeded_keys(options: Options, photos: Photos, seed: int = 0) -> Keys:
     return keys_record(options, model_key, cipher, photos.classes, f"{seed:032x}")
 
 
-def conventional(keys: Keys, moved_blocks: int, moved_values: int) -> Keys:
-    """The model stays plain, and images move only so many positions. With none, all is plain."""
-    source, key = random.Random(0), keys.cipher.key
-    sizes = (len(key.blocks), len(key.values))
-    blocks, values = (
-        restricted_pair(size, size - moved, source)[0]
-        for size, moved in zip(sizes, (moved_blocks, moved_values), strict=True)
-    )
-    image_key = key.model_copy(update={"blocks": blocks, "values": values})
-    unmoved = ModelKey(blocks=tuple(sorted(blocks)), values=tuple(sorted(values)))
+def conventional(keys: Keys, blocks: int, values: int) -> Keys:
+    unmoved, image_key = conventional_keys(keys.cipher.key, blocks, values, random.Random(0))
     cipher = keys.cipher.model_copy(update={"key": image_key})
     return keys.model_copy(update={"model_key": unmoved, "cipher": cipher})

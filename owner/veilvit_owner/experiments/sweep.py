@@ -22,7 +22,7 @@ from veilvit_owner.experiments.findings import (
 )
 from veilvit_owner.experiments.inputs import Photos, seeded_keys
 from veilvit_owner.experiments.runs import Lab, Trained
-from veilvit_owner.options import PAPER_WARNING, Options
+from veilvit_owner.options import Options
 from veilvit_owner.workflow.recipes import choose_recipe, thesis_recipe
 from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.nn.int8 import with_int8
@@ -91,8 +91,8 @@ def sweep(
         f"{options.backbone} --scheme {options.scheme} --patch-size {best}",
     ]
     restored = [row["neighbours_restored"] for row in rows]
-    if options.scheme == "paper":
-        notes.append(PAPER_WARNING)
+    if keys.cipher.warning:
+        notes.append(keys.cipher.warning)
     elif None not in restored and min(restored) > FRAGMENTS:
         notes.append("At every size, a server can rebuild parts of these photos. Run the audit.")
     if not with_audit and len(tilings) > 1:

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote_to_bytes
 from pydantic import Field
 
 from veilvit_owner.method.keys import ModelKey
-from veilvit_shared.cipher.base import Cipher
+from veilvit_shared.cipher import AnyCipher
 from veilvit_shared.protocol.messages import Identifier, Message, NetworkSpec, Split
 
 RecipeName = Literal["default", "paper"]
@@ -31,7 +31,7 @@ class Keys(Message):
     fixed_blocks: int
     fixed_pixels: int
     model_key: ModelKey
-    cipher: Cipher
+    cipher: AnyCipher
     classes: list[str] = Field(repr=False)  # in the server's order
 
     @property

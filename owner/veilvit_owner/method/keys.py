@@ -1,10 +1,15 @@
-"""Restricted random permutations, and the pair of keys k_M and k_I made from them."""
+"""Making the keys k_M and k_I, as in section 3.4 of Horio, Nishikawa and Kiya.
+
+Each key is two restricted random permutations: one of an image's N blocks, of which N_bs are
+fixed, and one of a block's L values, of which N_ps are fixed. With none fixed, the keys are equal
+and the two encryptions cancel (section 3.5).
+"""
 
 import random
 import secrets
 from collections.abc import Sequence
 
-from veilvit_shared.cipher.base import Cipher
+from veilvit_shared.cipher import SCHEMES, AnyCipher
 from veilvit_shared.cipher.image_key import ImageKey, Permutation
 from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.protocol.messages import Message
@@ -50,13 +55,14 @@ def make_keys(
     fixed_pixels: int = 0,
     secret: str | None = None,
     source: random.Random | None = None,
-) -> tuple[ModelKey, Cipher]:
+) -> tuple[ModelKey, AnyCipher]:
     """New keys, from the operating system's randomness. Only experiments give a `source`."""
     source = source or secrets.SystemRandom()
-    blocks = tiling.tiles if tiling.scheme == "paper" else 0
+    scheme = SCHEMES[tiling.scheme]
+    blocks, values = scheme.key_sizes(tiling)
     model_blocks, image_blocks = restricted_pair(blocks, fixed_blocks, source)
-    model_values, image_values = restricted_pair(tiling.patch_values, fixed_pixels, source)
+    model_values, image_values = restricted_pair(values, fixed_pixels, source)
     image_key = ImageKey(
         blocks=image_blocks, values=image_values, secret=secret or secrets.token_hex(32)
     )
-    return ModelKey(blocks=model_blocks, values=model_values), Cipher(tiling=tiling, key=image_key)
+    return ModelKey(blocks=model_blocks, values=model_values), scheme(tiling=tiling, key=image_key)

@@ -12,10 +12,11 @@ from torch.nn import functional
 
 from veilvit_owner.data.datasets import Labelled
 from veilvit_owner.data.sampling import draw_sample
-from veilvit_owner.options import PAPER_WARNING, Options
+from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.pretrained import find_checkpoint, network_spec, plain_weights
 from veilvit_shared.cipher.base import Cipher
+from veilvit_shared.cipher.paper import Paper
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware
@@ -41,7 +42,7 @@ class Estimate(NamedTuple):
             f"A quick local probe on {self.photos} photos of {self.classes} classes scores "
             f"{self.mosaic:.2f} in mosaic and {self.paper:.2f} in paper."
         )
-        return f"Estimate: {self._cost()} {probe} {PAPER_WARNING}"
+        return f"Estimate: {self._cost()} {probe} {Paper.warning}"
 
     def _cost(self) -> str:
         if self.photos < _PHOTOS_A_CLASS * self.classes or self.paper < 0.15 + 1 / self.classes:
@@ -63,7 +64,7 @@ def estimate_cost(
     """Fit a linear classifier on the frozen backbone, as each scheme would show it the photos."""
     largest = dict(Counter(photo.label for photo in photos).most_common(_MOST_CLASSES))
     photos = [photo for photo in photos if photo.label in largest]
-    backbone, paper = options.backbone, Tiling.default("paper", options.geometry)
+    backbone, paper = options.backbone, Paper.tiling_for(options.geometry)
     most = min(_MOST_PHOTOS, _MOST_A_CLASS * len(largest))
     whole, cut = (draw_sample(photos, most, tiling, reporter) for tiling in (paper, mosaic.tiling))
     in_mosaic, in_paper = Probe(backbone, mosaic.tiling), Probe(backbone, paper)
@@ -83,7 +84,7 @@ def estimate_cost(
 
 
 class Probe:
-    """A linear classifier on a frozen backbone's last few blocks."""
+    """A linear classifier on a frozen backbone's last few layers."""
 
     def __init__(self, backbone: str, tiling: Tiling) -> None:
         spec = network_spec(backbone, tiling, classes=2)
@@ -98,8 +99,8 @@ class Probe:
             tokens = network.embed(
                 scale(torch.tensor(tiles, device=self._hardware.device).flatten(2))
             )
-            for block in range(network.spec.depth):
-                tokens = network.run(tokens, block, block + 1)
+            for layer in range(network.spec.depth):
+                tokens = network.run(tokens, layer, layer + 1)
                 normal = functional.layer_norm(tokens.float().flatten(1, -2), tokens.shape[-1:])
                 summaries.append(torch.cat([normal[:, 0], normal.mean(dim=1)], dim=1))
         self._features.append(torch.cat(summaries[-4:], dim=1).cpu())

@@ -12,7 +12,7 @@ from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.estimate import estimate_cost
 from veilvit_owner.workflow.planning import plan_shards
 from veilvit_owner.workflow.pretrained import fetch, find_checkpoint, network_spec
-from veilvit_shared.cipher.base import Cipher
+from veilvit_shared.cipher import AnyCipher
 
 
 def choose(
@@ -26,7 +26,7 @@ def choose(
     selection = select(dataset, classes, options.leaves_out_near_duplicates, reporter)
     tiling = options.tiling(typical_side(listed))
     model_key, cipher = make_keys(tiling, options.fixed_blocks, options.fixed_pixels, secret)
-    if options.scheme == "mosaic":
+    if cipher.has_gaps:
         train = sorted(Labelled(photo.path, photo.label) for photo in selection["train"])
         reporter.warn(str(estimate_cost(train, options, cipher, reporter)))
     secrets.SystemRandom().shuffle(classes)
@@ -34,7 +34,7 @@ def choose(
 
 
 def keys_record(
-    options: Options, model_key: ModelKey, cipher: Cipher, classes: list[str], key_id: str
+    options: Options, model_key: ModelKey, cipher: AnyCipher, classes: list[str], key_id: str
 ) -> Keys:
     checkpoint = find_checkpoint(options.backbone)
     return Keys(

@@ -11,6 +11,7 @@ import timm
 
 from veilvit_owner.keystore.records import Normalisation
 from veilvit_owner.workflow.normalisation import fold_normalisation
+from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import build_network
@@ -41,7 +42,7 @@ def find_checkpoint(backbone: str) -> Checkpoint:
 
 
 def network_spec(backbone: str, tiling: Tiling, classes: int) -> NetworkSpec:
-    architecture, ordered = architecture_of(backbone), tiling.scheme == "paper"
+    architecture, ordered = architecture_of(backbone), SCHEMES[tiling.scheme].one_order
     own, patch = ARCHITECTURES[architecture], tiling.patch or tiling.tile
     return NetworkSpec(
         architecture=architecture,

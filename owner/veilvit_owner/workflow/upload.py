@@ -9,7 +9,6 @@ from safetensors.numpy import save
 
 from veilvit_owner.data.photo_files import digest, photo_bytes
 from veilvit_owner.keystore.records import Keys, Plan, PlannedPhoto, parse_path
-from veilvit_owner.options import PAPER_WARNING
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.remote import Remote
 from veilvit_shared.cipher.tiling import Pixels
@@ -32,8 +31,8 @@ def send_missing(
     ]
     if missing:
         scheme = keys.cipher.tiling.scheme
-        if scheme == "paper":
-            reporter.warn(PAPER_WARNING)
+        if keys.cipher.warning:
+            reporter.warn(keys.cipher.warning)
         count = sum(len(photos) for _, _, photos in missing)
         reporter.note(f"Sending {count} photos in {scheme} to {remote.connection.server}")
     if not model.has_weights:

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from veilvit_shared.cipher.base import Cipher
+from veilvit_shared.cipher import AnyCipher
 from veilvit_shared.files import read_record, write_private
 from veilvit_shared.protocol.messages import MAX_CLASSES, Identifier, Message, ModelName, Token
 
@@ -19,7 +19,7 @@ class Invitation(Message):
     model: ModelName
     token: Token
     key_id: Identifier
-    cipher: Cipher
+    cipher: AnyCipher
     classes: list[str] = Field(min_length=2, max_length=MAX_CLASSES, repr=False)  # server's order
 
     @classmethod

@@ -1,20 +1,33 @@
 """How a photo is cut into tiles. It is chosen per model and travels in the invitation."""
 
-import math
-from collections.abc import Sequence
-from typing import Annotated, Literal, Self, get_args
+import functools
+from typing import Annotated, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from veilvit_shared.protocol.backbones import Geometry
+from veilvit_shared.errors import InputError
 from veilvit_shared.protocol.messages import Message
 
 Scheme = Literal["mosaic", "paper"]
-SCHEMES: tuple[Scheme, ...] = get_args(Scheme)
 Strength = Annotated[float, Field(ge=0, le=4)]
 Pixels = NDArray[np.uint8]
+Value = TypeVar("Value", bound=np.generic)
+TURNS = 8
+
+
+def turn(tiles: NDArray[Value], turns: NDArray[np.intp]) -> NDArray[Value]:
+    """Give each (..., 3, tile, tile) one of the square's 8 symmetries.
+
+    Bit 0 of its number flips the rows, bit 1 then the columns, and bit 2 then transposes.
+    """
+    turned = np.empty_like(tiles)
+    for number in range(TURNS):
+        chosen = turns == number
+        group = tiles[chosen][..., :: -1 if number & 1 else 1, :: -1 if number & 2 else 1]
+        turned[chosen] = group.swapaxes(-1, -2) if number & 4 else group
+    return turned
 
 
 class Tiling(Message):
@@ -26,7 +39,7 @@ class Tiling(Message):
     cell: int = Field(ge=1)
     patch: int | None = Field(default=None, ge=1)  # if the pixel key covers less than a tile
     turned: bool = False
-    tint: tuple[Strength, Strength] = (0, 0)  # for a detailed photo and a smooth one; see `veil`
+    tint: tuple[Strength, Strength] = (0, 0)  # for a detailed photo and a smooth one
     grain: float = Field(default=0, ge=0, le=64)  # a deviation, in levels of 255
 
     @model_validator(mode="after")
@@ -35,35 +48,7 @@ class Tiling(Message):
             raise ValueError("a tile must fit its cell, and two cells the image")
         if self.patch and self.tile % self.patch:
             raise ValueError("a tile must be a whole number of patches")
-        altered = self.cell != self.tile or self.turned or any(self.tint) or self.grain
-        if self.scheme == "paper" and altered:
-            raise ValueError("paper has no gaps, turns, tint or grain")
         return self
-
-    @classmethod
-    def default(cls, scheme: Scheme, geometry: Geometry, photo_side: float = math.inf) -> Self:
-        """For a backbone, and photos with this typical short side."""
-        image_size, tile, most = geometry.image_size, geometry.tile, geometry.grid
-        patch = None if geometry.patch == tile else geometry.patch
-        if scheme == "paper":
-            return cls(scheme=scheme, image_size=image_size, tile=tile, cell=tile, patch=patch)
-        usual = round(most * 6 / 7)
-        # Photos are cropped to whole pixels a cell, which must not cost a tiny one much.
-        grids = (usual + change for change in (0, 1, -1, 2, -2) if usual + change <= most)
-        grid = next((g for g in grids if photo_side % g <= photo_side / 10), usual)
-        # The more a photo is enlarged, the smoother it is across a gap of the same width.
-        enlargement = min(max(math.log(image_size / min(photo_side, image_size), 7), 0), 1)
-        cell = round(tile * (22 + 10 * enlargement) / 16)
-        return cls(
-            scheme=scheme,
-            image_size=grid * cell,
-            tile=tile,
-            cell=cell,
-            patch=patch,
-            turned=True,
-            tint=(0.33, round(1 + 0.3 * enlargement, 2)),
-            grain=4,
-        )
 
     @property
     def grid(self) -> int:
@@ -83,7 +68,8 @@ class Tiling(Message):
         """How many values the pixel key shuffles."""
         return 3 * (self.patch or self.tile) ** 2
 
-    def in_every_patch(self, order: Sequence[int] | NDArray[np.intp]) -> NDArray[np.intp]:
+    @functools.lru_cache(maxsize=8)  # noqa: B019 - a tiling is a small value
+    def in_every_patch(self, order: tuple[int, ...]) -> NDArray[np.intp]:
         """An order of a patch's values, as the order of a tile's."""
         side = self.patch or self.tile
         across = self.tile // side
@@ -101,6 +87,16 @@ class Tiling(Message):
 
     def cut(self, images: Pixels) -> Pixels:
         """(images, rows, columns, 3) to (images, tiles, 3, tile, tile), in reading order."""
+        size = self.image_size
+        if images.dtype != np.uint8 or images.shape[1:] != (size, size, 3):
+            raise InputError(
+                f"Images must be uint8 of shape (n, {size}, {size}, 3), "
+                f"not {images.dtype} of shape {images.shape}.",
+                "`read_for` brings a photo to that form.",
+            )
+        return self.cut_any(images)
+
+    def cut_any(self, images: NDArray[Value]) -> NDArray[Value]:
         kept = images.take(self.kept_lines, axis=1).take(self.kept_lines, axis=2)
         cells = kept.reshape(-1, self.grid, self.tile, self.grid, self.tile, 3)
         return cells.transpose(0, 1, 3, 5, 2, 4).reshape(-1, self.tiles, 3, self.tile, self.tile)

@@ -81,9 +81,11 @@ class TileNetwork(nn.Module, ABC):
 
     def timm_model(self) -> Any:
         """With shapes but no values."""
-        arguments = self.spec.geometry.timm_arguments() | {"num_classes": self.spec.classes}
+        spec, arguments = self.spec, self.spec.geometry.timm_arguments()
         with torch.device("meta"):
-            return timm.create_model(self.spec.architecture, weight_init="skip", **arguments)
+            return timm.create_model(
+                spec.architecture, num_classes=spec.classes, weight_init="skip", **arguments
+            )
 
     def from_timm(self, weights: Weights) -> Weights:
         """timm's weights as this network takes them, with a blank head."""

@@ -12,6 +12,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import PhotoError
 from veilvit_shared.parallel import Item, Result, in_parallel
@@ -40,12 +41,8 @@ Photo = str | Path | bytes | Image.Image | Pixels
 
 
 def read_for(tiling: Tiling, photo: Photo) -> Pixels:
-    """A photo as this tiling takes it.
-
-    In mosaic each cell gets a whole number of the photo's pixels. Otherwise resizing would leave
-    a different ripple in each tile, and the ripples would say where the tiles belong.
-    """
-    multiple = tiling.grid if tiling.scheme == "mosaic" else 1
+    """A photo as this tiling takes it: (rows, columns, 3)."""
+    multiple = SCHEMES[tiling.scheme].crop_multiple(tiling)
     return read_photo_and_side(photo, tiling.image_size, multiple)[0]
 
 

@@ -31,6 +31,11 @@ class Geometry(ABC):
     def image_size(self) -> int:
         return self.grid * self.tile
 
+    @property
+    def inner_patch(self) -> int | None:
+        """The patch, if a tile holds several."""
+        return None if self.patch == self.tile else self.patch
+
     @abstractmethod
     def timm_arguments(self) -> dict[str, Any]: ...
 

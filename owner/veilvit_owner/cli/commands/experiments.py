@@ -13,7 +13,8 @@ from veilvit_owner.cli.display import TerminalReporter, print_table, say
 from veilvit_owner.cli.flags import AsJson
 from veilvit_owner.options import Options
 from veilvit_owner.workflow.recipes import check_training
-from veilvit_shared.cipher.tiling import SCHEMES, Scheme
+from veilvit_shared.cipher import SCHEMES
+from veilvit_shared.cipher.tiling import Scheme
 from veilvit_shared.errors import InputError
 from veilvit_shared.protocol.backbones import DEFAULT_BACKBONE
 
