@@ -87,7 +87,7 @@ def serve(
 def worker(
     data: Data = None, supervised: Annotated[bool, typer.Option(hidden=True)] = False
 ) -> None:
-    """Run one more trainer, with the same settings as `serve`. Under torchrun, a team of them.
+    """Run one more trainer, with the same settings as `serve`. Under torchrun, a group of them.
 
     Example: torchrun --nproc-per-node gpu --max-restarts 1000 -m veilvit_server worker
     """

@@ -10,11 +10,11 @@ from PIL import Image
 
 from parties import TINY, Party, write_photos
 from veilvit_owner import Options, Reporter
-from veilvit_owner.experiments import runs as lab_module
+from veilvit_owner.experiments import runs as runs_module
 from veilvit_owner.experiments.adversarial import ThroughCipher, adversarial, craft
 from veilvit_owner.experiments.findings import Accuracy
 from veilvit_owner.experiments.inputs import conventional, draw_photos, seeded_keys
-from veilvit_owner.experiments.runs import Lab, labels_of
+from veilvit_owner.experiments.runs import Runs, labels_of
 from veilvit_owner.experiments.sweep import recommend, sweep
 from veilvit_owner.experiments.table1 import check_claims, table1
 from veilvit_owner.experiments.watermarks import watermarks
@@ -35,8 +35,8 @@ def drawn(source):
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    return Lab(tmp_path_factory.mktemp("lab"))
+def runs(tmp_path_factory):
+    return Runs(tmp_path_factory.mktemp("runs"))
 
 
 @pytest.fixture
@@ -69,10 +69,10 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(drawn, tmp_path, monkeyp
             if task == "t" and self.steps == 3:
                 raise KeyboardInterrupt
 
-    monkeypatch.setattr(lab_module, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(runs_module, "CHECKPOINT_SECONDS", 0)
     job = ("t", seeded_keys(Options(backbone=TINY), drawn), thesis_recipe(3), drawn)
-    whole = Lab(tmp_path / "whole").train(*job, from_scratch=True)
-    broken = Lab(tmp_path / "broken", reporter := Interrupting())
+    whole = Runs(tmp_path / "whole").train(*job, from_scratch=True)
+    broken = Runs(tmp_path / "broken", reporter := Interrupting())
     with pytest.raises(KeyboardInterrupt):
         broken.train(*job, from_scratch=True)
     for _ in range(2):
@@ -81,8 +81,8 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(drawn, tmp_path, monkeyp
     torch.testing.assert_close(resumed.network.state_dict(), whole.network.state_dict())
 
 
-def test_table1_has_six_rows_beside_the_papers(lab, drawn, small_images):
-    files = table1(lab, drawn, TINY, "default", 1).save(lab.out)
+def test_table1_has_six_rows_beside_the_papers(runs, drawn, small_images):
+    files = table1(runs, drawn, TINY, "default", 1).save(runs.out)
     saved = json.loads(files[1].read_text())
     counts = [(row["blocks"], row["values"]) for row in saved["rows"]]
     assert counts == [(0, 0), (0, 768), (4, 192), (8, 384), (16, 0), (16, 768)]
@@ -104,18 +104,18 @@ def test_claims_are_checked_against_the_intervals():
 
 
 @pytest.mark.parametrize("scheme", ["paper", "mosaic"])
-def test_attacks_go_through_the_real_cipher_and_stay_in_range(lab, drawn, small_images, scheme):
+def test_attacks_go_through_the_real_cipher_and_stay_in_range(runs, drawn, small_images, scheme):
     keys = seeded_keys(Options(backbone=TINY, scheme=scheme), drawn)
-    model = lab.train(
+    model = runs.train(
         scheme, keys, thesis_recipe(1).model_copy(update={"head_start": "fitted"}), drawn
     )
     photos = np.stack([read_for(keys.cipher.tiling, photo.path) for photo in drawn.test])
     labels = labels_of(drawn.test, keys)
 
     def served(pixels):
-        return torch.tensor(model.network.logits(keys.cipher.encrypt(pixels), lab.hardware))
+        return torch.tensor(model.network.logits(keys.cipher.encrypt(pixels), runs.hardware))
 
-    images = torch.tensor(photos, device=lab.hardware.device).permute(0, 3, 1, 2).float()
+    images = torch.tensor(photos, device=runs.hardware.device).permute(0, 3, 1, 2).float()
     torch.testing.assert_close(ThroughCipher(model)(images).cpu(), served(photos), atol=0.3, rtol=0)
     crafted = craft(model, photos, labels, steps=4)
     assert np.abs(crafted.astype(int) - photos).max() == 8
@@ -126,14 +126,14 @@ def test_attacks_go_through_the_real_cipher_and_stay_in_range(lab, drawn, small_
     assert after > 2 * before
 
 
-def test_adversarial_has_a_row_for_each_victim(lab, drawn, small_images):
-    rows = adversarial(lab, drawn, TINY, "default", 1, steps=1).rows
+def test_adversarial_has_a_row_for_each_victim(runs, drawn, small_images):
+    rows = adversarial(runs, drawn, TINY, "default", 1, steps=1).rows
     assert [row["victim"] for row in rows][::2] == ["0, 0 fixed", "8, 384 fixed", "mosaic"]
     assert rows[0]["true_key"].value <= rows[0]["clean"].value == 1
 
 
-def test_a_sweep_takes_sizes_that_do_not_divide(lab, source, drawn, small_images):
-    found = sweep(lab, source, drawn, Options(backbone=TINY), [21, 9], epochs=1, with_audit=False)
+def test_a_sweep_takes_sizes_that_do_not_divide(runs, source, drawn, small_images):
+    found = sweep(runs, source, drawn, Options(backbone=TINY), [21, 9], epochs=1, with_audit=False)
     assert [row["sent"] for row in found.rows] == ["6 × 6 tiles of 9 px", "3 × 3 tiles of 21 px"]
     assert f"--patch-size {found.summary()['recommended_patch_size']}" in found.notes[1]
     assert "none was audited" in found.notes[-1]
@@ -148,10 +148,10 @@ def test_a_recommendation_puts_privacy_first_then_accuracy_then_speed():
     assert recommend(rows, 1000) == 4
 
 
-def test_the_watermark_table(lab, small_images, tmp_path):
+def test_the_watermark_table(runs, small_images, tmp_path):
     photos = draw_photos(write_photos(tmp_path, 11), 33, 3, Reporter())
     other = photos._replace(train=photos.train[::-1], classes=photos.classes[::-1])
-    rows = watermarks(lab, photos, other, [Options(backbone=TINY, scheme="paper")], 1, 3).rows
+    rows = watermarks(runs, photos, other, [Options(backbone=TINY, scheme="paper")], 1, 3).rows
     by_kind = {row["suspect"]: row for row in rows}
     assert by_kind["Under another key"]["matches"] == by_kind["Pruned by 50%"]["matches"] == 1
     assert by_kind["The public base"]["matches"] == 0

@@ -14,7 +14,7 @@ from veilvit_owner.method.model_cipher import (
     encrypt_model,
 )
 from veilvit_owner.workflow.normalisation import fold_normalisation, unfold_normalisation
-from veilvit_owner.workflow.pretrained import fetch, find_checkpoint, network_spec, plain_weights
+from veilvit_owner.workflow.pretrained import fetch, find_backbone, network_spec, plain_weights
 from veilvit_shared.cipher.image_key import ImageKey
 from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import build_network
@@ -43,7 +43,7 @@ def served_logits(spec, weights, tiles):
 
 def tiny(classes=1000):
     spec = network_spec(TINY, PAPER, classes)
-    weights = plain_weights(find_checkpoint(TINY), spec)
+    weights = plain_weights(find_backbone(TINY), spec)
     head = torch.randn(classes, 192, generator=torch.Generator().manual_seed(0)) / 10
     return spec, weights | {"head.weight": head}
 
@@ -66,18 +66,18 @@ def test_the_papers_five_by_five_example():
 
 @pytest.mark.parametrize("backbone", [TINY, "vit_small_patch14_dinov2"])
 def test_with_nothing_fixed_logits_equal_plain_timms_on_pretrained_weights(backbone):
-    checkpoint, tiling = (
-        find_checkpoint(backbone),
+    pretrained, tiling = (
+        find_backbone(backbone),
         Options(scheme="paper", backbone=backbone).tiling(),
     )
-    overlay = {"file": fetch(checkpoint), "custom_load": False}
+    overlay = {"file": fetch(pretrained), "custom_load": False}
     vit = timm.create_model(
         backbone, pretrained=True, pretrained_cfg_overlay=overlay, img_size=224, num_classes=1000
     )
     config = vit.pretrained_cfg
     expected = timm_logits(vit, Normalisation(mean=config["mean"], deviation=config["std"]))
     spec = network_spec(backbone, tiling, 1000)
-    weights = plain_weights(checkpoint, spec) | vit.head.state_dict(prefix="head.")
+    weights = plain_weights(pretrained, spec) | vit.head.state_dict(prefix="head.")
     model_key, cipher = make_keys(tiling)
     encrypted = encrypt_model(weights, model_key)
     assert model_key.values == cipher.key.values
@@ -175,4 +175,4 @@ def test_encrypted_fine_tuning_is_the_encrypted_form_of_plain_fine_tuning():
 
 def test_an_unknown_tag_lists_the_known_ones():
     with pytest.raises(InputError, match=r"vit_small_patch16_224\.dino"):
-        find_checkpoint("vit_small_patch16_224.dinosaur")
+        find_backbone("vit_small_patch16_224.dinosaur")

@@ -17,7 +17,7 @@ from veilvit_owner.watermark.mark import Mark
 from veilvit_owner.watermark.record import Record
 from veilvit_owner.watermark.restoring import change_in, cosine
 from veilvit_owner.watermark.verification import verify
-from veilvit_owner.workflow.pretrained import find_checkpoint, plain_weights, public_weights
+from veilvit_owner.workflow.pretrained import find_backbone, plain_weights, public_weights
 from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware
@@ -32,7 +32,7 @@ def tuned(seed, start=None):
     """On its own dark and light tiles, with the early blocks frozen."""
     labels = np.arange(16) % 2
     tiles = np.random.default_rng(seed).integers(0, 150, (16, 4, 768)) + 99 * labels[:, None, None]
-    start = start or plain_weights(find_checkpoint(TINY), SPEC)
+    start = start or plain_weights(find_backbone(TINY), SPEC)
     network = build_network(SPEC, {name: tensor.clone() for name, tensor in start.items()})
     examples = Examples(tiles.astype(np.uint8), labels)
     recipe = Recipe(epochs=1, batch_size=2, frozen_blocks=9, head_start="zero", learning_rate=1e-3)
@@ -42,7 +42,7 @@ def tuned(seed, start=None):
 
 @pytest.fixture(scope="module")
 def public():
-    return public_weights(find_checkpoint(TINY))
+    return public_weights(find_backbone(TINY))
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +76,7 @@ def in_bare_int8(weights):
         disguises.in_bf16,
         in_bare_int8,
         renamed,
-        lambda w: public_weights(find_checkpoint(TINY)) | {f"pupil.{n}": t for n, t in w.items()},
+        lambda w: public_weights(find_backbone(TINY)) | {f"pupil.{n}": t for n, t in w.items()},
         lambda w: disguises.pruned(disguises.reordered(build_network(SPEC, w)), 0.3),
     ],
 )

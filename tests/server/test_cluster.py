@@ -83,7 +83,7 @@ def test_two_gloo_processes_train_the_same_model_as_one(photos, tmp_path):
         with running(subprocess.Popen(torchrun, cwd=tmp_path, env=server.party.environment)):
             owner.train(name="m", epochs=1000, detach=True)
             wait_for(lambda: owner.status("m").job.progress.fraction)
-            owner.cancel("m")  # the team must get over this together
+            owner.cancel("m")  # the group must get over this together
             together = owner.train(name="m", epochs=2).job
         one, two = (load(http.get(f"/v1/models/m/weights?version={n}").content) for n in (1, 2))
     assert (alone.hardware, together.hardware) == ("cpu fp32", "cpu fp32 × 2")

@@ -19,7 +19,7 @@ from veilvit_owner import Options
 from veilvit_owner.method.keys import make_keys
 from veilvit_owner.method.model_cipher import encrypt_model
 from veilvit_owner.workflow.pretrained import (
-    find_checkpoint,
+    find_backbone,
     network_spec,
     plain_weights,
     public_weights,
@@ -38,7 +38,7 @@ FP32 = choose_hardware("fp32")
 
 
 def timm_logits(model, backbone, pictures):
-    mean, deviation = torch.tensor(list(dict(find_checkpoint(backbone).normalisation).values()))
+    mean, deviation = torch.tensor(list(dict(find_backbone(backbone).normalisation).values()))
     with torch.no_grad():
         return model.eval()(((torch.tensor(pictures) / 255 - mean) / deviation).permute(0, 3, 1, 2))
 
@@ -48,9 +48,9 @@ def test_the_pixel_key_folds_exactly_into_plain_timms_swin():
     model_key, cipher = make_keys(tiling)
     assert (tiling.tile, len(cipher.key.values)) == (16, 48)
     spec, swin = network_spec(SWIN, tiling, 5), timm.create_model(SWIN, num_classes=5)
-    swin.load_state_dict(public_weights(find_checkpoint(SWIN)), strict=False)
+    swin.load_state_dict(public_weights(find_backbone(SWIN)), strict=False)
     head = {f"head.{name}": tensor for name, tensor in swin.head.fc.state_dict().items()}
-    weights = encrypt_model(plain_weights(find_checkpoint(SWIN), spec) | head, model_key)
+    weights = encrypt_model(plain_weights(find_backbone(SWIN), spec) | head, model_key)
     network = build_network(spec, weights)
     images = np.stack([read_for(tiling, load()) for load in (data.chelsea, data.coffee)])
     sent, (unkeyed, choices) = cipher.encrypt(images), cipher.unkeyed_tiles(images)
@@ -59,7 +59,7 @@ def test_the_pixel_key_folds_exactly_into_plain_timms_swin():
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert (choices.places != np.arange(196)).all()
     if choose_hardware().int8:
-        fast = with_int8(network, quantise(network, sent, blocks=6))
+        fast = with_int8(network, quantise(network, sent, depth=6))
         error = (torch.tensor(fast.logits(sent, FP32)) - found).abs().max()
         assert 0 < error < 0.2 * (found[0] - found[1]).abs().max()
 

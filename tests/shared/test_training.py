@@ -5,7 +5,7 @@ import torch
 from timm.scheduler import CosineLRScheduler
 
 from parties import NETWORK, TINY
-from veilvit_owner.workflow.pretrained import find_checkpoint, plain_weights
+from veilvit_owner.workflow.pretrained import find_backbone, plain_weights
 from veilvit_owner.workflow.recipes import paper_recipe
 from veilvit_shared.errors import TrainingError
 from veilvit_shared.nn import hardware
@@ -15,14 +15,14 @@ from veilvit_shared.nn.network import scale
 from veilvit_shared.nn.quantising import quantise
 from veilvit_shared.protocol.messages import EpochResult, NetworkSpec, Progress, Recipe
 from veilvit_shared.training.examples import Examples, class_by_class
-from veilvit_shared.training.loop import StoppedError, Watcher, fine_tune
+from veilvit_shared.training.loop import Callback, StoppedError, fine_tune
 
 SPEC = NetworkSpec(**NETWORK)
 FP32 = hardware.choose_hardware("fp32")
 
 
 def fresh_network():
-    return build_network(SPEC, plain_weights(find_checkpoint(TINY), SPEC))
+    return build_network(SPEC, plain_weights(find_backbone(TINY), SPEC))
 
 
 @pytest.fixture
@@ -35,21 +35,21 @@ def loss_on(network, examples):
     return torch.nn.functional.cross_entropy(logits, torch.tensor(examples.labels)).item()
 
 
-class Recorder(Watcher):
+class Recorder(Callback):
     def __init__(self, start=None, stop_after=None):
         self.reports, self.saved, self.start, self.stop_after = [], None, start, stop_after
-        self.report = self.reports.append
+        self.on_step = self.reports.append
 
     def should_stop(self):
         return len(self.reports) == self.stop_after
 
-    def checkpoint(self):
+    def load_checkpoint(self):
         return self.start
 
     def wants_checkpoint(self):
         return True
 
-    def save(self, checkpoint):
+    def save_checkpoint(self, checkpoint):
         self.saved = safetensors.torch.load(safetensors.torch.save(checkpoint))
 
 
@@ -66,23 +66,23 @@ def dark_and_light(count):
 
 
 def test_the_best_epoch_is_kept_not_the_last(network):
-    train, watcher = dark_and_light(8), Recorder()
+    train, callback = dark_and_light(8), Recorder()
     contrary = Examples(train.tiles, 1 - train.labels)  # so that learning does harm
     recipe = Recipe(epochs=3, batch_size=4, tile_keep=0.5)
-    progress = fine_tune(network, train, contrary, recipe, FP32, watcher)
+    progress = fine_tune(network, train, contrary, recipe, FP32, callback)
     assert progress.best.epoch < 3
     assert loss_on(network, contrary) == pytest.approx(progress.best.validation_loss, rel=1e-4)
     assert loss_on(network, train) < 0.2
-    fractions = [report.fraction for report in watcher.reports]
+    fractions = [report.fraction for report in callback.reports]
     assert fractions == sorted(fractions)
     assert (fractions[-1], progress.seconds_left) == (1, 0)
 
 
 def test_with_averaging_the_kept_weights_are_the_ones_that_were_scored(network):
-    examples, watcher = noise(8), Recorder()
+    examples, callback = noise(8), Recorder()
     recipe = Recipe(epochs=1, batch_size=2, averaging=1)
-    progress = fine_tune(network, examples, examples, recipe, FP32, watcher)
-    assert not torch.equal(watcher.saved["weight/head.weight"], network.head.weight.cpu())
+    progress = fine_tune(network, examples, examples, recipe, FP32, callback)
+    assert not torch.equal(callback.saved["weight/head.weight"], network.head.weight.cpu())
     assert loss_on(network, examples) == pytest.approx(progress.best.validation_loss, rel=1e-4)
 
 

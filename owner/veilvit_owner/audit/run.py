@@ -17,7 +17,7 @@ from veilvit_owner.data.sampling import Sample, draw_sample, typical_side
 from veilvit_owner.method.keys import make_keys
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.workflow.pretrained import find_checkpoint, network_spec, plain_weights
+from veilvit_owner.workflow.pretrained import find_backbone, network_spec, plain_weights
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import InputError
 from veilvit_shared.photos.reading import read_photo
@@ -120,7 +120,7 @@ def audit_photos(
     reporter: Reporter,
     budget: Budget | None = None,
 ) -> Audit:
-    checkpoint, budget = find_checkpoint(options.backbone), budget or QUICK
+    backbone, budget = find_backbone(options.backbone), budget or QUICK
     model_key, cipher = make_keys(tiling, options.fixed_blocks, options.fixed_pixels)
     if not cipher.one_order:  # then each photo is a puzzle of its own
         budget = budget.for_puzzles_of(tiling.tiles)
@@ -132,7 +132,7 @@ def audit_photos(
             f"There are {len(sample.paths)} different readable photos, too few to audit.",
             f"Give at least {_LEAST_PHOTOS}, and better a few hundred.",
         )
-    public = plain_weights(checkpoint, network_spec(options.backbone, tiling, classes=2))
+    public = plain_weights(backbone, network_spec(options.backbone, tiling, classes=2))
     attacks = Attacks(sample.pixels, cipher, budget, reporter)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

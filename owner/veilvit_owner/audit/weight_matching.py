@@ -1,4 +1,4 @@
-"""Attack 1: an encrypted model's rows are the public checkpoint's rows in another order."""
+"""Attack 1: an encrypted model's rows are the pretrained model's rows in another order."""
 
 import torch
 from torch import Tensor

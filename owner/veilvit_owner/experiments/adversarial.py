@@ -21,7 +21,7 @@ from veilvit_owner.experiments.findings import (
     plot_accuracies,
 )
 from veilvit_owner.experiments.inputs import Photos, seeded_keys
-from veilvit_owner.experiments.runs import Lab, Trained, labels_of
+from veilvit_owner.experiments.runs import Runs, Trained, labels_of
 from veilvit_owner.experiments.table1 import common_recipe, plain_model, restricted
 from veilvit_owner.keystore.records import RecipeName
 from veilvit_owner.options import Options
@@ -79,10 +79,15 @@ def craft(model: Trained, photos: Pixels, labels: NDArray[np.int64], steps: int)
 
 
 def adversarial(
-    lab: Lab, photos: Photos, backbone: str, recipe_name: RecipeName, epochs: int | None, steps: int
+    runs: Runs,
+    photos: Photos,
+    backbone: str,
+    recipe_name: RecipeName,
+    epochs: int | None,
+    steps: int,
 ) -> Findings:
     recipe = common_recipe(recipe_name, photos, epochs)
-    plain = plain_model(lab, photos, backbone, recipe)
+    plain = plain_model(runs, photos, backbone, recipe)
     labels = labels_of(photos.test, plain.keys)
 
     @functools.lru_cache(1)
@@ -105,20 +110,20 @@ def adversarial(
             else:
                 shown = craft(source, clean(tiling), labels, steps)
             sent = victim.keys.cipher.encrypt(shown)
-            return lab.count_right(victim.network, Examples(sent, labels))
+            return runs.count_right(victim.network, Examples(sent, labels))
 
         inputs = ["attacked", victim.name, source and source.name, photos.test, steps]
-        return Accuracy.of(lab.once(inputs, count), len(labels))
+        return Accuracy.of(runs.once(inputs, count), len(labels))
 
     fixed = [restricted(backbone, share, share) for share in _FIXED_SHARES]
     victims = {f"{each.fixed_blocks}, {each.fixed_pixels} fixed": each for each in fixed}
     rows = []
     for title, options in (victims | {"mosaic": Options(backbone=backbone)}).items():
-        victim = lab.train(title, seeded_keys(options, photos), recipe, photos)
-        guess = lab.train(f"{title}, guessed key", seeded_keys(options, photos, 1), recipe, photos)
-        lab.reporter.note(f"Attacking: {title}")
+        victim = runs.train(title, seeded_keys(options, photos), recipe, photos)
+        guess = runs.train(f"{title}, guessed key", seeded_keys(options, photos, 1), recipe, photos)
+        runs.reporter.note(f"Attacking: {title}")
         sources = dict(zip(("noise", *_ATTACKS), (None, plain, guess, victim), strict=True))
-        untouched = Accuracy.of(lab.right_answers(victim, photos.test), len(labels))
+        untouched = Accuracy.of(runs.right_answers(victim, photos.test), len(labels))
         rows.append(
             {"victim": title, "clean": untouched}
             | {name: accuracy(victim, source) for name, source in sources.items()}
@@ -130,7 +135,7 @@ def adversarial(
         "mosaic draws new turns and tints for every changed image, and the attack sees one draw a "
         "step. One that averaged over many would do better.",
         f"{backbone}, {photos}, {recipe.epochs} epochs of the {recipe_name} recipe, on "
-        f"{machine(lab.hardware)}.",
+        f"{machine(runs.hardware)}.",
     ]
     return Findings("adversarial", rows, notes, _plot(rows))
 

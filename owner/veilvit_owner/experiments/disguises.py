@@ -20,8 +20,8 @@ def pruned_below(weights: Weights, size: float) -> Weights:
 def in_int8(weights: Weights) -> Weights:
     def rounded(weight: Tensor) -> Tensor:
         rows = weight.flatten(1)
-        steps = rows.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / 127
-        return ((rows / steps).round() * steps).view(weight.shape)
+        scales = rows.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / 127
+        return ((rows / scales).round() * scales).view(weight.shape)
 
     return _each_layer(weights, rounded)
 

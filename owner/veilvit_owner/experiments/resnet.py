@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from veilvit_owner.keystore.records import Normalisation
-from veilvit_owner.workflow.pretrained import Checkpoint
+from veilvit_owner.workflow.pretrained import Backbone
 from veilvit_shared.nn.network import TileNetwork, on_a_grid
 from veilvit_shared.protocol.messages import NetworkSpec
 
-RESNET = Checkpoint(
+RESNET = Backbone(
     "resnet18.a1_in1k",
     "timm/resnet18.a1_in1k",
     Normalisation(mean=(0.485, 0.456, 0.406), deviation=(0.229, 0.224, 0.225)),

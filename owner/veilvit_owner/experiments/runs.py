@@ -20,7 +20,7 @@ from veilvit_owner.experiments.inputs import Photos
 from veilvit_owner.keystore.records import Keys
 from veilvit_owner.method.model_cipher import encrypt_model
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.workflow.pretrained import find_checkpoint, plain_weights
+from veilvit_owner.workflow.pretrained import find_backbone, plain_weights
 from veilvit_shared.cipher.tiling import Pixels
 from veilvit_shared.files import replace_private
 from veilvit_shared.nn.architectures import build_network
@@ -30,7 +30,7 @@ from veilvit_shared.parallel import in_parallel
 from veilvit_shared.photos.reading import read_for
 from veilvit_shared.protocol.messages import Progress, Recipe
 from veilvit_shared.training.examples import Examples, RowFile, pieces
-from veilvit_shared.training.loop import Watcher, fine_tune
+from veilvit_shared.training.loop import Callback, fine_tune
 
 Found = TypeVar("Found")
 
@@ -44,15 +44,15 @@ class Trained(NamedTuple):
     seconds: float
 
 
-class Lab:
+class Runs:
     def __init__(self, out: Path, reporter: Reporter | None = None) -> None:
         self.out, self.reporter, self.hardware = out, reporter or Reporter(), choose_hardware()
-        self._runs = out / "runs"
-        self._runs.mkdir(parents=True, exist_ok=True)
+        self._folder = out / "runs"
+        self._folder.mkdir(parents=True, exist_ok=True)
 
     def once(self, inputs: Sequence[object], find: Callable[[], Found]) -> Found:
         """What `find` gives, which must suit JSON. For the same `inputs` it is read back."""
-        path = self._runs / f"{_name(inputs)}.json"
+        path = self._folder / f"{_name(inputs)}.json"
         if not path.exists():
             replace_private(path, json.dumps(find()).encode())
         return json.loads(path.read_bytes())
@@ -68,10 +68,10 @@ class Lab:
         start: Trained | None = None,
         build: Callable[..., TileNetwork] = build_network,
     ) -> Trained:
-        """From the checkpoint under k_M, or from `start`. From scratch, photos are augmented."""
+        """From the backbone under k_M, or from `start`. From scratch, photos are augmented."""
         taught = (photos.train, photos.validation)
         name = _name([keys, recipe, *taught, from_scratch, start and start.name])
-        run = _Run(self._runs / f"{name}.safetensors", title, self.reporter)
+        run = _Run(self._folder / f"{name}.safetensors", title, self.reporter)
         if not run.result.exists():
             self.reporter.note(f"Training: {title}")
             if start:
@@ -117,7 +117,7 @@ class Lab:
 
         size = tiling.image_size
         shape = (size, size, 3) if augmented else (tiling.tiles, tiling.values)
-        with tempfile.TemporaryFile(dir=self._runs) as file:
+        with tempfile.TemporaryFile(dir=self._folder) as file:
             rows = RowFile(file, shape, np.uint8)
             for number, each in enumerate(in_parallel(row, photos)):
                 rows[np.array([number])] = each
@@ -130,7 +130,7 @@ def labels_of(photos: list[Surveyed], keys: Keys) -> NDArray[np.int64]:
     return np.array([numbers[photo.label] for photo in photos], np.int64)
 
 
-class _Run(Watcher):
+class _Run(Callback):
     """Keeps one training's checkpoint, and its time over all attempts."""
 
     def __init__(self, result: Path, title: str, reporter: Reporter) -> None:
@@ -139,10 +139,10 @@ class _Run(Watcher):
         self._checkpoint = result.with_suffix(".checkpoint")
         self._started = self._saved = 0.0
 
-    def report(self, progress: Progress) -> None:
+    def on_step(self, progress: Progress) -> None:
         self._reporter.progress(self._title, progress.fraction, progress.seconds_left)
 
-    def checkpoint(self) -> Weights | None:
+    def load_checkpoint(self) -> Weights | None:
         state = load(self._checkpoint.read_bytes()) if self._checkpoint.exists() else None
         self._saved = time.monotonic()
         self._started = self._saved - (state.pop("seconds").item() if state else 0)
@@ -151,7 +151,7 @@ class _Run(Watcher):
     def wants_checkpoint(self) -> bool:
         return time.monotonic() - self._saved >= CHECKPOINT_SECONDS
 
-    def save(self, checkpoint: Weights) -> None:
+    def save_checkpoint(self, checkpoint: Weights) -> None:
         self._write(self._checkpoint, checkpoint)
         self._saved = time.monotonic()
 
@@ -167,8 +167,9 @@ class _Run(Watcher):
 def _first_weights(keys: Keys, seed: int, from_scratch: bool) -> Weights:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        checkpoint = find_checkpoint(keys.backbone)
-        plain = plain_weights(checkpoint, keys.network, pretrained=not from_scratch)
+        plain = plain_weights(
+            find_backbone(keys.backbone), keys.network, pretrained=not from_scratch
+        )
     return encrypt_model(plain, keys.model_key)
 
 

@@ -9,14 +9,14 @@ import torch
 from veilvit_owner.experiments import disguises
 from veilvit_owner.experiments.inputs import Photos, conventional, seeded_keys
 from veilvit_owner.experiments.resnet import RESNET, Resnet
-from veilvit_owner.experiments.runs import Lab, Trained
+from veilvit_owner.experiments.runs import Runs, Trained
 from veilvit_owner.keystore.records import Keys
 from veilvit_owner.method.model_cipher import decrypt_model, encrypt_model
 from veilvit_owner.options import Options
 from veilvit_owner.watermark.mark import Mark
 from veilvit_owner.watermark.registration import CONTROL_PHOTOS, control_recipe
 from veilvit_owner.workflow.export import for_timm
-from veilvit_owner.workflow.pretrained import find_checkpoint, public_weights
+from veilvit_owner.workflow.pretrained import find_backbone, public_weights
 from veilvit_owner.workflow.recipes import choose_recipe
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.network import TileNetwork, Weights
@@ -39,14 +39,14 @@ class Subject:
 
     def __init__(
         self,
-        lab: Lab,
+        runs: Runs,
         options: Options | None,
         shares: list[Photos],
         other_data: list[Photos],
         epochs: int | None,
     ) -> None:
         """With no `options`, it is the ResNet."""
-        self._lab, self._options, self._epochs = lab, options, epochs
+        self._runs, self._options, self._epochs = runs, options, epochs
         self._shares, self._other_data = shares, other_data
         self.others = [photos.train for photos in (*shares[1:], *other_data)]
         self.title = f"{options.backbone}, {options.scheme}" if options else "resnet18, plain"
@@ -55,7 +55,7 @@ class Subject:
     @cached_property
     def public(self) -> Weights:
         options = self._options
-        return public_weights(find_checkpoint(options.backbone) if options else RESNET)
+        return public_weights(find_backbone(options.backbone) if options else RESNET)
 
     @cached_property
     def owner(self) -> Trained:
@@ -102,8 +102,8 @@ class Subject:
             yield Suspect(
                 "stolen", "Under another key", partial(encrypt_model, plain, other), False
             )
-        blocks = {name: self.public[name] for name in self.public if "_embed" not in name}
-        yield Suspect("innocent", "The public base", lambda: own | blocks)
+        layers = {name: self.public[name] for name in self.public if "_embed" not in name}
+        yield Suspect("innocent", "The public base", lambda: own | layers)
         yield Suspect("innocent", "Random weights", partial(disguises.randomised, own))
         yield from self.fine_tunes()
 
@@ -144,7 +144,7 @@ class Subject:
         trained = {"head_start": "zero", "head_learning_rate": 2e-3}
         recipe = recipe.model_copy(update=trained | change)
         title = f"{self.title}: {title}"
-        return self._lab.train(title, keys, recipe, photos, start=start, build=self.build)
+        return self._runs.train(title, keys, recipe, photos, start=start, build=self.build)
 
     def _public_resnet(self, keys: Keys) -> Trained:
         classes = keys.network.classes

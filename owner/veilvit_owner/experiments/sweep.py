@@ -21,7 +21,7 @@ from veilvit_owner.experiments.findings import (
     plot_accuracies,
 )
 from veilvit_owner.experiments.inputs import Photos, seeded_keys
-from veilvit_owner.experiments.runs import Lab, Trained
+from veilvit_owner.experiments.runs import Runs, Trained
 from veilvit_owner.options import Options
 from veilvit_owner.workflow.recipes import choose_recipe, thesis_recipe
 from veilvit_shared.cipher.tiling import Tiling
@@ -44,7 +44,7 @@ _USUAL_SIZES = {SwinGeometry: tuple(_THESIS), VitGeometry: (12, 16, 24, 32)}
 
 
 def sweep(
-    lab: Lab,
+    runs: Runs,
     source: Path,
     photos: Photos,
     options: Options,
@@ -66,17 +66,17 @@ def sweep(
             if from_scratch
             else choose_recipe("default", keys, len(photos.train), epochs)
         )
-        model = lab.train(f"patch size {size}", keys, recipe, photos, from_scratch=from_scratch)
+        model = runs.train(f"patch size {size}", keys, recipe, photos, from_scratch=from_scratch)
         tiling, audited = keys.cipher.tiling, with_audit and len(tilings) > 1
         row: dict[str, Any] = {
             "patch_size": size,
             "sent": f"{tiling.grid} × {tiling.grid} tiles of {tiling.tile} px",
             "image_px": tiling.image_size,
             "tokens": (tiling.grid * tiling.tile // size) ** 2,
-            "accuracy": Accuracy.of(lab.right_answers(model, photos.test), len(photos.test)),
+            "accuracy": Accuracy.of(runs.right_answers(model, photos.test), len(photos.test)),
             "training_seconds": round(model.seconds, 1),
-            "query_ms": _query_ms(lab, model, photos),
-            "neighbours_restored": _restored(lab, source, photos, sized) if audited else None,
+            "query_ms": _query_ms(runs, model, photos),
+            "neighbours_restored": _restored(runs, source, photos, sized) if audited else None,
         }
         if isinstance(options.geometry, SwinGeometry):
             row["thesis_accuracy"], row["thesis_hours"] = _THESIS.get(size, (None, None))
@@ -85,7 +85,7 @@ def sweep(
     start = "from scratch, with the thesis's recipe" if from_scratch else "from pretrained weights"
     notes = [
         f"{options.backbone} in {options.scheme}, {start}: {photos}, {recipe.epochs} epochs, on "
-        f"{machine(lab.hardware)}. Brackets hold 95% intervals.",
+        f"{machine(runs.hardware)}. Brackets hold 95% intervals.",
         "Of the sizes that give away least, the quickest within a standard error of the most "
         f"accurate is {best}. Use it with: veilvit-owner train PHOTOS --backbone "
         f"{options.backbone} --scheme {options.scheme} --patch-size {best}",
@@ -121,23 +121,25 @@ def _as_cut(tiling: Tiling) -> Tiling:
     return tiling.model_copy(update={"patch": None})
 
 
-def _restored(lab: Lab, source: Path, photos: Photos, options: Options) -> float:
+def _restored(runs: Runs, source: Path, photos: Photos, options: Options) -> float:
     tiling = _as_cut(options.tiling(photos.side))
 
     def attack() -> float:
-        lab.reporter.note(f"Auditing tiles of {tiling.tile} px")
+        runs.reporter.note(f"Auditing tiles of {tiling.tile} px")
         budget = QUICK._replace(targets=40, bursts=1)  # the same attacks, on fewer photos
-        return audit(source, options, budget=budget, reporter=lab.reporter).neighbours_restored
+        return audit(source, options, budget=budget, reporter=runs.reporter).neighbours_restored
 
-    return round(lab.once(["audit", tiling, photos.train], attack), 3)
+    return round(runs.once(["audit", tiling, photos.train], attack), 3)
 
 
-def _query_ms(lab: Lab, model: Trained, photos: Photos) -> float:
+def _query_ms(runs: Runs, model: Trained, photos: Photos) -> float:
     """The median for a lone image, in int8 where a server on this machine would try it."""
-    with lab.examples(model.keys, photos.train[:2]) as examples:
-        layers = quantise(model.network, examples.calibration_sample()) if lab.hardware.int8 else {}
+    with runs.examples(model.keys, photos.train[:2]) as examples:
+        layers = (
+            quantise(model.network, examples.calibration_sample()) if runs.hardware.int8 else {}
+        )
         tiles, network = examples.tiles[np.arange(1)], with_int8(model.network, layers)
-    times = timeit.repeat(lambda: network.logits(tiles, lab.hardware), number=1, repeat=11)
+    times = timeit.repeat(lambda: network.logits(tiles, runs.hardware), number=1, repeat=11)
     return round(1000 * statistics.median(times), 1)
 
 

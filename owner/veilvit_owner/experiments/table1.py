@@ -12,7 +12,7 @@ from veilvit_owner.experiments.findings import (
     plot_accuracies,
 )
 from veilvit_owner.experiments.inputs import Photos, conventional, seeded_keys
-from veilvit_owner.experiments.runs import Lab, Trained
+from veilvit_owner.experiments.runs import Runs, Trained
 from veilvit_owner.keystore.records import RecipeName
 from veilvit_owner.options import Options
 from veilvit_owner.workflow.recipes import mismatch_recipe, paper_recipe
@@ -47,27 +47,27 @@ def common_recipe(name: RecipeName, photos: Photos, epochs: int | None) -> Recip
     return paper_recipe(epochs) if name == "paper" else mismatch_recipe(len(photos.train), epochs)
 
 
-def plain_model(lab: Lab, photos: Photos, backbone: str, recipe: Recipe) -> Trained:
+def plain_model(runs: Runs, photos: Photos, backbone: str, recipe: Recipe) -> Trained:
     keys = conventional(seeded_keys(restricted(backbone), photos), 0, 0)
-    return lab.train("plain", keys, recipe, photos)
+    return runs.train("plain", keys, recipe, photos)
 
 
 def table1(
-    lab: Lab, photos: Photos, backbone: str, recipe_name: RecipeName, epochs: int | None
+    runs: Runs, photos: Photos, backbone: str, recipe_name: RecipeName, epochs: int | None
 ) -> Findings:
     recipe = common_recipe(recipe_name, photos, epochs)
 
     def accuracy(model: Trained) -> Accuracy:
-        return Accuracy.of(lab.right_answers(model, photos.test), len(photos.test))
+        return Accuracy.of(runs.right_answers(model, photos.test), len(photos.test))
 
-    plain_one = plain_model(lab, photos, backbone, recipe)
+    plain_one = plain_model(runs, photos, backbone, recipe)
     plain = accuracy(plain_one)
     rows: list[dict[str, Any]] = []
     for shares, published in _PUBLISHED.items():
         options = restricted(backbone, *shares)
         counts = (options.fixed_blocks, options.fixed_pixels)
-        usual = lab.train(f"{counts} moved", conventional(plain_one.keys, *counts), recipe, photos)
-        new = lab.train(f"{counts} fixed", seeded_keys(options, photos), recipe, photos)
+        usual = runs.train(f"{counts} moved", conventional(plain_one.keys, *counts), recipe, photos)
+        new = runs.train(f"{counts} fixed", seeded_keys(options, photos), recipe, photos)
         rows.append(
             {
                 "blocks": counts[0],
@@ -81,7 +81,7 @@ def table1(
     notes = [
         f"Plain: {plain}; published: {_PUBLISHED_PLAIN}. Brackets hold 95% intervals.",
         f"Here: {backbone}, {photos}, {recipe.epochs} epochs of the {recipe_name} recipe, on "
-        f"{machine(lab.hardware)}. Published: vit_base_patch16_224, CIFAR-10 as 40,000, 10,000 and "
+        f"{machine(runs.hardware)}. Published: vit_base_patch16_224, CIFAR-10 as 40,000, 10,000 and "
         "10,000 photos, 50 epochs of the paper recipe.",
         "The conventional column counts the positions that move, and the proposed one those that "
         "are fixed, so both give the model the same mismatch.",

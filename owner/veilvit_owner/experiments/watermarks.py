@@ -12,7 +12,7 @@ from torch import Tensor
 from veilvit_owner.data.duplicates import Surveyed
 from veilvit_owner.experiments.findings import Findings, as_png, machine, new_plot
 from veilvit_owner.experiments.inputs import Photos
-from veilvit_owner.experiments.runs import Lab
+from veilvit_owner.experiments.runs import Runs
 from veilvit_owner.experiments.suspects import Subject, Suspect
 from veilvit_owner.options import Options
 from veilvit_owner.watermark.bits import MATCH_BELOW, BitKeys
@@ -34,7 +34,7 @@ class Result(NamedTuple):
 
 
 def watermarks(
-    lab: Lab,
+    runs: Runs,
     photos: Photos,
     other: Photos,
     models: list[Options | None],
@@ -47,14 +47,14 @@ def watermarks(
         each._replace(train=each.train[: len(shares[0].train)])
         for each in _shared_out(other, innocents)
     ]
-    subjects = [Subject(lab, options, shares, other_data, epochs) for options in models]
-    results = {s.title: list(_judged(lab, s, subjects, shares[0])) for s in subjects}
+    subjects = [Subject(runs, options, shares, other_data, epochs) for options in models]
+    results = {s.title: list(_judged(runs, s, subjects, shares[0])) for s in subjects}
     rows = [row for title, each in results.items() for row in _rows(title, each)]
     notes = [_conclusion(title, each) for title, each in results.items()]
     notes.append(
-        f"Each owner has {shares[0]}, on {machine(lab.hardware)}. ViT and Swin follow the default "
-        "recipe, but from a zero head, so that their blocks are sure to be trained. The published "
-        f"method reads the mean activation of the middle block over {_PUBLISHED_PROBES} photos."
+        f"Each owner has {shares[0]}, on {machine(runs.hardware)}. ViT and Swin follow the default "
+        "recipe, but from a zero head, so that their layers are sure to be trained. The published "
+        f"method reads the mean activation of the middle layer over {_PUBLISHED_PROBES} photos."
     )
     return Findings("watermark", rows, notes, _plot(results))
 
@@ -81,18 +81,18 @@ def _shared_out(photos: Photos, count: int) -> list[Photos]:
 
 
 def _judged(
-    lab: Lab, subject: Subject, subjects: list[Subject], photos: Photos
+    runs: Runs, subject: Subject, subjects: list[Subject], photos: Photos
 ) -> Iterator[Result]:
     owner, mark = subject.owner, subject.mark
-    lab.reporter.note(f"Judging suspects: {subject.title}")
+    runs.reporter.note(f"Judging suspects: {subject.title}")
     suspects = list(subject.suspects())
     for other in subjects:
         if other is not subject:
             same_base = other.public.keys() == subject.public.keys()
             kind = "Fine-tuned in the other scheme" if same_base else "Another architecture"
             suspects += (Suspect("innocent", kind, s.weights, False) for s in other.fine_tunes())
-    with lab.examples(owner.keys, photos.test) as test:
-        with lab.examples(owner.keys, photos.train[:_PUBLISHED_PROBES]) as probes:
+    with runs.examples(owner.keys, photos.test) as test:
+        with runs.examples(owner.keys, photos.train[:_PUBLISHED_PROBES]) as probes:
             tiles = torch.tensor(probes.tiles[np.arange(len(probes.labels))])
         own = _mean_activation(owner.network, tiles)
         published = BitKeys.draw(len(own), np.random.default_rng(0), barely=True).tied_to(own)
@@ -104,9 +104,9 @@ def _judged(
             photos.test,
         ]
         for number, suspect in enumerate(suspects):
-            judge = partial(_judge, lab, subject, suspect, (published, tiles), test)
+            judge = partial(_judge, runs, subject, suspect, (published, tiles), test)
             yield Result(
-                *lab.once(["suspect", number, suspect.kind, subject.others, *about], judge)
+                *runs.once(["suspect", number, suspect.kind, subject.others, *about], judge)
             )
     random = BitKeys.draw(len(mark.own), np.random.default_rng(1))
     rate = random._replace(bits=mark.keys.bits).bit_error_rate(mark.own)
@@ -114,7 +114,11 @@ def _judged(
 
 
 def _judge(
-    lab: Lab, subject: Subject, suspect: Suspect, published: tuple[BitKeys, Tensor], test: Examples
+    runs: Runs,
+    subject: Subject,
+    suspect: Suspect,
+    published: tuple[BitKeys, Tensor],
+    test: Examples,
 ) -> Result:
     weights = suspect.weights()
     try:
@@ -126,12 +130,12 @@ def _judge(
         return result
     if suspect.group == "innocent":  # it may have other classes
         weights |= subject.owner.network.head.state_dict(prefix="head.")
-    network = subject.build(subject.owner.keys.network, weights).to(lab.hardware.device)
+    network = subject.build(subject.owner.keys.network, weights).to(runs.hardware.device)
     keys, tiles = published
     result = result._replace(published_rate=keys.bit_error_rate(_mean_activation(network, tiles)))
     if suspect.group == "innocent":
         return result
-    return result._replace(accuracy=lab.count_right(network, test) / len(test.labels))
+    return result._replace(accuracy=runs.count_right(network, test) / len(test.labels))
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from veilvit_shared.photos.pictures import data_url, png, sheet
 
 _WORST_ROWS, _OTHER_ROWS = 12, 12
 _NEEDS = {
-    "weight_matching": "the public checkpoint",
+    "weight_matching": "the pretrained weights",
     "ciphertext_only": "nothing more",
     "known_plaintext": "one plain photo",
     "reassembly": "similar photos",

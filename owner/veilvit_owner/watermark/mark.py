@@ -72,7 +72,7 @@ class Mark:
                 break
         if not probes:
             raise InputError(
-                "This model's blocks are the public ones: only its head was trained, so there is "
+                "This model's layers are the public ones: only its head was trained, so there is "
                 "nothing of your own to mark.",
                 "Add photos, or train again with more --epochs or with --recipe paper.",
             )

@@ -69,7 +69,7 @@ class Record:
         if self.header.backbone_hash != tensors_hash(layers):
             raise InputError(
                 f"The record was not made for the {self.header.backbone} that this machine has.",
-                "Put that checkpoint's earlier revision in the Hugging Face cache.",
+                "Put that backbone's earlier revision in the Hugging Face cache.",
             )
         if not (self._has_shapes_for(layers) and self.mark.is_sound):
             raise InputError(

@@ -18,7 +18,7 @@ from veilvit_owner.watermark.commitment import Commitment, signing_key
 from veilvit_owner.watermark.mark import Mark
 from veilvit_owner.watermark.record import Header, Record, model_hash, record_digest, tensors_hash
 from veilvit_owner.workflow.export import download
-from veilvit_owner.workflow.pretrained import find_checkpoint, plain_weights, public_weights
+from veilvit_owner.workflow.pretrained import find_backbone, plain_weights, public_weights
 from veilvit_owner.workflow.recipes import choose_recipe
 from veilvit_owner.workflow.remote import Remote
 from veilvit_shared.errors import InputError
@@ -56,7 +56,7 @@ def register(
             return _with_commitment_file(path, record)
     reporter.note("Training a small independent model, to tell yours from any other.")
     control = _control(keys, sample)
-    public = public_weights(find_checkpoint(keys.backbone), weight_init="skip")
+    public = public_weights(find_backbone(keys.backbone), weight_init="skip")
     mark = Mark.make(model, control, public, secrets.randbits(256))
     header = Header(
         backbone=keys.backbone,
@@ -78,7 +78,7 @@ def control_recipe(keys: Keys) -> Recipe:
 
 def _control(keys: Keys, sample: Sample) -> Weights:
     """A brief fine-tune on the same photos goes where any fine-tune on them would."""
-    plain = plain_weights(find_checkpoint(keys.backbone), keys.network)
+    plain = plain_weights(find_backbone(keys.backbone), keys.network)
     network = build_network(keys.network, encrypt_model(plain, keys.model_key))
     labels = np.array([keys.classes.index(label) for label in sample.labels])
     tiles = keys.cipher.encrypt(sample.pixels)

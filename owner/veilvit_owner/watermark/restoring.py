@@ -110,10 +110,10 @@ def _rescaled_change(found: Tensor, public: Tensor) -> Tensor | None:
 
 
 def _rounding_energy(found: Tensor, public: Tensor) -> Tensor:
-    """In int8, the least gap between a row's values is its step. In bf16, each has its own."""
+    """In int8, the least gap between a row's values is its scale. In bf16, each has its own."""
     gaps = found.sort().values.diff()
-    steps = gaps.where(gaps > 0, torch.inf).amin(dim=1, keepdim=True).nan_to_num(posinf=0)
+    scales = gaps.where(gaps > 0, torch.inf).amin(dim=1, keepdim=True).nan_to_num(posinf=0)
     if torch.equal(found, found.bfloat16().float()):
-        steps = torch.maximum(steps, 2.0 ** (found.frexp().exponent - 8))
+        scales = torch.maximum(scales, 2.0 ** (found.frexp().exponent - 8))
     gains = public.norm(dim=1, keepdim=True) / found.norm(dim=1, keepdim=True).clamp(min=1e-30)
-    return (gains * steps).where(found != 0, 0).square().sum() / 12
+    return (gains * scales).where(found != 0, 0).square().sum() / 12

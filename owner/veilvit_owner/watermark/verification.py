@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from veilvit_owner.watermark.commitment import Commitment
 from veilvit_owner.watermark.mark import Verdict
 from veilvit_owner.watermark.record import Record, model_hash
-from veilvit_owner.workflow.pretrained import find_checkpoint, public_weights
+from veilvit_owner.workflow.pretrained import find_backbone, public_weights
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import read_record
 from veilvit_shared.nn.network import Weights
@@ -45,7 +45,7 @@ def verify(
     suspect = _read_suspect(Path(model_file))
     hashed, found = model_hash(suspect), []
     for path, record in loaded.items():
-        public = public_weights(find_checkpoint(record.header.backbone), weight_init="skip")
+        public = public_weights(find_backbone(record.header.backbone), weight_init="skip")
         record.check(public)
         verdict = record.mark.compare(suspect, public)
         found.append(

@@ -11,7 +11,7 @@ from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.estimate import estimate_cost
 from veilvit_owner.workflow.planning import plan_shards
-from veilvit_owner.workflow.pretrained import fetch, find_checkpoint, network_spec
+from veilvit_owner.workflow.pretrained import fetch, find_backbone, network_spec
 from veilvit_shared.cipher import AnyCipher
 
 
@@ -20,7 +20,7 @@ def choose(
 ) -> tuple[Keys, Selection]:
     """New keys, and the photos to send under them."""
     # A backbone that can't be had must fail before it is tied to keys.
-    fetch(find_checkpoint(options.backbone))
+    fetch(find_backbone(options.backbone))
     listed = [photo for split in dataset.for_training() for photo in split]
     classes = classes_of(listed, dataset.source)
     selection = select(dataset, classes, options.leaves_out_near_duplicates, reporter)
@@ -36,11 +36,11 @@ def choose(
 def keys_record(
     options: Options, model_key: ModelKey, cipher: AnyCipher, classes: list[str], key_id: str
 ) -> Keys:
-    checkpoint = find_checkpoint(options.backbone)
+    backbone = find_backbone(options.backbone)
     return Keys(
         key_id=key_id,
-        backbone=checkpoint.name,
-        normalisation=checkpoint.normalisation,
+        backbone=backbone.name,
+        normalisation=backbone.normalisation,
         network=network_spec(options.backbone, cipher.tiling, len(classes)),
         fixed_blocks=options.fixed_blocks,
         fixed_pixels=options.fixed_pixels,

@@ -1,4 +1,4 @@
-"""Public timm checkpoints, made ready for tiles."""
+"""timm's pretrained backbones, made ready for tiles."""
 
 import os
 from typing import Any, NamedTuple
@@ -20,13 +20,13 @@ from veilvit_shared.protocol.backbones import ARCHITECTURES, architecture_of
 from veilvit_shared.protocol.messages import NetworkSpec
 
 
-class Checkpoint(NamedTuple):
+class Backbone(NamedTuple):
     name: str  # with timm's tag, so that it means the same weights in every version of timm
     repository: str
     normalisation: Normalisation
 
 
-def find_checkpoint(backbone: str) -> Checkpoint:
+def find_backbone(backbone: str) -> Backbone:
     architecture = architecture_of(backbone)
     names = timm.list_pretrained(f"{architecture}.*")
     config = (
@@ -34,11 +34,11 @@ def find_checkpoint(backbone: str) -> Checkpoint:
     )
     if config is None or not config.hf_hub_id:
         raise InputError(
-            f"Unknown backbone {backbone!r}: timm has no such checkpoint.",
+            f"Unknown backbone {backbone!r}: timm has no such weights.",
             f"Choose one of {', '.join(names) or 'the other architectures'}.",
         )
     normalisation = Normalisation(mean=config.mean, deviation=config.std)
-    return Checkpoint(f"{architecture}.{config.tag}", config.hf_hub_id, normalisation)
+    return Backbone(f"{architecture}.{config.tag}", config.hf_hub_id, normalisation)
 
 
 def network_spec(backbone: str, tiling: Tiling, classes: int) -> NetworkSpec:
@@ -54,34 +54,34 @@ def network_spec(backbone: str, tiling: Tiling, classes: int) -> NetworkSpec:
     )
 
 
-def plain_weights(checkpoint: Checkpoint, spec: NetworkSpec, *, pretrained: bool = True) -> Weights:
-    """The checkpoint as a `TileNetwork` takes it, with a blank head, before any key is applied."""
+def plain_weights(backbone: Backbone, spec: NetworkSpec, *, pretrained: bool = True) -> Weights:
+    """The pretrained weights as a `TileNetwork` takes them, with a blank head, before any key is applied."""
     arguments = spec.geometry.timm_arguments()
     if pretrained:
-        weights = public_weights(checkpoint, weight_init="skip", **arguments)
+        weights = public_weights(backbone, weight_init="skip", **arguments)
     else:
         weights = dict(timm.create_model(spec.architecture, **arguments).state_dict())
-    return fold_normalisation(build_network(spec).from_timm(weights), checkpoint.normalisation)
+    return fold_normalisation(build_network(spec).from_timm(weights), backbone.normalisation)
 
 
-def public_weights(checkpoint: Checkpoint, **arguments: Any) -> Weights:
+def public_weights(backbone: Backbone, **arguments: Any) -> Weights:
     """Without the head. For another patch or image size, timm resamples the embeddings."""
-    overlay = {"file": fetch(checkpoint), "custom_load": False}
+    overlay = {"file": fetch(backbone), "custom_load": False}
     model = timm.create_model(
-        checkpoint.name, pretrained=True, pretrained_cfg_overlay=overlay, num_classes=0, **arguments
+        backbone.name, pretrained=True, pretrained_cfg_overlay=overlay, num_classes=0, **arguments
     )
     return dict(model.state_dict())
 
 
-def fetch(checkpoint: Checkpoint) -> str:
+def fetch(backbone: Backbone) -> str:
     """Only safetensors: left to itself, timm falls back to pickles."""
-    place = (checkpoint.repository, "model.safetensors")
+    place = (backbone.repository, "model.safetensors")
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(*place), str):
         return cached
     try:
         return huggingface_hub.hf_hub_download(*place)
     except Exception as error:  # the hub passes on the errors of whichever HTTP library it uses
         raise InputError(
-            f"Can't download {checkpoint.repository} from huggingface.co ({type(error).__name__}).",
+            f"Can't download {backbone.repository} from huggingface.co ({type(error).__name__}).",
             "Check the connection, or choose another --backbone.",
         ) from None

@@ -78,9 +78,9 @@ def send_base_weights(remote: Remote, name: str, keys: Keys, reporter: Reporter)
     from safetensors.torch import save as save_weights
 
     from veilvit_owner.method.model_cipher import encrypt_model
-    from veilvit_owner.workflow.pretrained import find_checkpoint, plain_weights
+    from veilvit_owner.workflow.pretrained import find_backbone, plain_weights
 
-    plain = plain_weights(find_checkpoint(keys.backbone), keys.network)
+    plain = plain_weights(find_backbone(keys.backbone), keys.network)
     content = save_weights(encrypt_model(plain, keys.model_key))
     remote.upload(
         name, "weights", content, lambda done: reporter.progress("Sending the model", done)

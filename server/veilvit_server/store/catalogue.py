@@ -107,7 +107,7 @@ class Catalogue:
                     f"Finish it with `veilvit-owner train --name {name}`.",
                 )
             if request.recipe.frozen_blocks >= NetworkSpec(**model.network).depth:
-                raise RefusedError("The recipe freezes every block.", "Leave one to train.")
+                raise RefusedError("The recipe freezes every layer.", "Leave one to train.")
             session.execute(delete(Job).filter_by(model_id=model.id))
             session.add(job := Job(model_id=model.id, request=request.model_dump(), events=[]))
             note(job, "Queued")

@@ -90,7 +90,7 @@ class Version(Row):
     model_id: Mapped[str] = mapped_column(ForeignKey("models.id", ondelete="CASCADE"))
     number: Mapped[int]
     file: Mapped[str]
-    int8_file: Mapped[str | None]  # of the blocks alone, so no key touches it
+    int8_file: Mapped[str | None]  # of the transformer layers alone, so no key touches it
     images: Mapped[int] = mapped_column(BigInteger, default=0)
     validation_accuracy: Mapped[float | None]
     serving: Mapped[dict[str, Any]] = mapped_column(JSON, default=dict)

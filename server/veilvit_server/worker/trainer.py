@@ -1,4 +1,4 @@
-"""The process that takes jobs from the queue and runs them, alone or in a team."""
+"""The process that takes jobs from the queue and runs them, alone or in a group."""
 
 import errno
 import logging
@@ -27,8 +27,8 @@ from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.nn.network import Weights
 from veilvit_shared.nn.quantising import quantise
 from veilvit_shared.protocol.messages import SPLITS, Progress
-from veilvit_shared.training.distributed import Team
-from veilvit_shared.training.loop import StoppedError, Watcher, fine_tune
+from veilvit_shared.training.distributed import ProcessGroup
+from veilvit_shared.training.loop import Callback, StoppedError, fine_tune
 
 _POLL_SECONDS = 0.2
 _OUTAGES = (OperationalError, BucketError)
@@ -37,7 +37,7 @@ _log = logging.getLogger("veilvit.trainer")
 
 class Trainer:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._team = settings, Team.join()
+        self._settings, self._group = settings, ProcessGroup.join()
         files = Files(Database(settings), settings)
         self._queue, self._storage = JobQueue(files, settings), files.storage
         self._hardware = choose_hardware(settings.precision)
@@ -53,42 +53,46 @@ class Trainer:
 
     def _next_job(self) -> Lease | None:
         lease = None
-        if self._team.leads:
-            members = f" × {self._team.size}" if self._team.size > 1 else ""
+        if self._group.is_main:
+            processes = f" × {self._group.world_size}" if self._group.world_size > 1 else ""
             try:
-                lease = self._queue.claim(f"{self._hardware}{members}")
+                lease = self._queue.claim(f"{self._hardware}{processes}")
             except OperationalError as error:
                 _log.warning("Can't reach the database: %s", error.orig)
                 time.sleep(2)
-        announced = self._team.announce(lease.model_dump_json() if lease else "")
+        announced = self._group.broadcast(lease.model_dump_json() if lease else "")
         return Lease.model_validate_json(announced) if announced else None
 
     def _attempt(self, lease: Lease) -> None:
         about = {"job": lease.job_id}
         _log.info("Job started", extra=about)
         try:
-            with _Keeper(self._queue, lease, self._storage, self._settings, self._team) as keeper:
-                self._train(lease, keeper)
+            with _JobCallback(
+                self._queue, lease, self._storage, self._settings, self._group
+            ) as callback:
+                self._train(lease, callback)
         except (StoppedError, LeaseLostError, NotFoundError):
             _log.info("Job withdrawn", extra=about)
         except KeyboardInterrupt:
-            if self._team.size == 1:  # torchrun also stops a team for a death, which must count
+            if (
+                self._group.world_size == 1
+            ):  # torchrun also stops a group for a death, which must count
                 with suppress(LeaseLostError):
                     self._queue.give_back(lease)
             raise
         except Exception as error:
-            cause, in_team = _known_cause(error), self._team.size > 1
-            if cause is None and isinstance(error, _OUTAGES + (RuntimeError,) * in_team):
+            cause, in_group = _known_cause(error), self._group.world_size > 1
+            if cause is None and isinstance(error, _OUTAGES + (RuntimeError,) * in_group):
                 raise  # the job is not at fault, so it passes on as any dead trainer's does
             _log.error("Job failed: %s", error, extra=about, exc_info=cause is None)
             with suppress(LeaseLostError):
                 self._queue.fail(lease, cause or f"{type(error).__name__}: {error}")
-            if in_team and not isinstance(error, TrainingError):
+            if in_group and not isinstance(error, TrainingError):
                 raise  # the others are waiting for this one, so torchrun must restart them all
         else:
             _log.info("Job succeeded", extra=about)
 
-    def _train(self, lease: Lease, keeper: "_Keeper") -> None:
+    def _train(self, lease: Lease, callback: "_JobCallback") -> None:
         storage, hardware = self._storage, self._hardware
         with ExitStack() as files:
             train, validation = (
@@ -107,9 +111,9 @@ class Trainer:
                 else {}
             )
             progress = fine_tune(
-                network, train, validation, recipe, hardware, keeper, self._team, stem
+                network, train, validation, recipe, hardware, callback, self._group, stem
             )
-            if not self._team.leads:
+            if not self._group.is_main:
                 return
             int8 = quantise(network, train.calibration_sample(), done=stem) if hardware.int8 else {}
             serving = calibrate_and_choose(
@@ -124,14 +128,19 @@ class Trainer:
             self._queue.publish(lease, path, int8_path if int8 else None, progress, serving, images)
 
 
-class _Keeper(Watcher):
+class _JobCallback(Callback):
     """Keeps a job's lease, progress and checkpoint, however long one step takes."""
 
     def __init__(
-        self, queue: JobQueue, lease: Lease, storage: Storage, settings: Settings, team: Team
+        self,
+        queue: JobQueue,
+        lease: Lease,
+        storage: Storage,
+        settings: Settings,
+        group: ProcessGroup,
     ) -> None:
         self._queue, self._lease, self._storage = queue, lease, storage
-        self._settings, self._leads = settings, team.leads
+        self._settings, self._is_main = settings, group.is_main
         self._progress: Progress | None = None
         self._saved = time.monotonic()
         self._ended = threading.Event()
@@ -145,32 +154,32 @@ class _Keeper(Watcher):
         self._ended.set()
         self._heartbeat.join()
 
-    def report(self, progress: Progress) -> None:
+    def on_step(self, progress: Progress) -> None:
         self._progress = progress
 
     def should_stop(self) -> bool:
         return self._ended.is_set()
 
-    def checkpoint(self) -> Weights | None:
+    def load_checkpoint(self) -> Weights | None:
         file = self._lease.checkpoint_file
         return load_weights(self._storage, file) if file else None
 
     def wants_checkpoint(self) -> bool:
-        return self._leads and time.monotonic() - self._saved >= self._settings.checkpoint_seconds
+        return self._is_main and time.monotonic() - self._saved >= self._settings.checkpoint_seconds
 
-    def save(self, checkpoint: Weights) -> None:
+    def save_checkpoint(self, checkpoint: Weights) -> None:
         try:
             with self._storage.scratch_file() as path:
                 save_file(checkpoint, path)
                 self._queue.save_checkpoint(self._lease, path)
         except (LeaseLostError, NotFoundError):
-            self._ended.set()  # so that a team stops together
+            self._ended.set()  # so that a group stops together
         except _OUTAGES as error:
             _log.warning("Can't save a checkpoint: %s", error)
         self._saved = time.monotonic()
 
     def _beat(self) -> None:
-        while self._leads and not self._ended.wait(min(0.5, self._settings.lease_seconds / 4)):
+        while self._is_main and not self._ended.wait(min(0.5, self._settings.lease_seconds / 4)):
             try:
                 self._queue.renew(self._lease, self._progress)
             except LeaseLostError:

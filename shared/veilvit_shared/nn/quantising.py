@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from veilvit_shared.nn.int8 import TOP_LEVEL
+from veilvit_shared.nn.int8 import STORED_NAMES, TOP_LEVEL
 from veilvit_shared.nn.network import TileNetwork, Weights, scale
 
 # Without VNNI, two products are summed in 16 bits, which larger weights would overflow.
@@ -25,22 +25,22 @@ _AFTER_A_NORM = ("qkv", "fc1")  # their tokens are alike in size, so one scale s
 def quantise(
     network: TileNetwork,
     sample: NDArray[np.uint8],
-    blocks: int | None = None,
+    depth: int | None = None,
     done: Weights | None = None,
 ) -> Weights:
-    """The linear layers of the first `blocks`, for `with_int8`. Those in `done` are kept."""
+    """The linear layers of the first `depth` transformer layers. Those in `done` are kept."""
     layers = dict(done or {})
     tokens = network.embed(scale(torch.tensor(sample)))
-    for number, block in enumerate(network.layer_names()[:blocks]):
+    for number, path in enumerate(network.layer_names()[:depth]):
         hooks = []
-        for name, layer in network.get_submodule(block).named_modules(prefix=block):
+        for name, layer in network.get_submodule(path).named_modules(prefix=path):
 
             def watch(linear: nn.Linear, inputs: tuple[Tensor], name: str = name) -> None:
                 per_token = not name.endswith(_AFTER_A_NORM)
                 parts = quantise_layer(linear, inputs[0], per_token, bool(network.prefix_tokens))
-                layers.update({f"{name}.{part}": tensor for part, tensor in parts.items()})
+                layers.update(zip((f"{name}.{part}" for part in STORED_NAMES), parts, strict=True))
 
-            if isinstance(layer, nn.Linear) and f"{name}.whole" not in layers:
+            if isinstance(layer, nn.Linear) and f"{name}.bias" not in layers:
                 hooks.append(layer.register_forward_pre_hook(watch))
         try:
             tokens = network.run(tokens, number, number + 1)
@@ -53,7 +53,7 @@ def quantise(
 @torch.no_grad()
 def quantise_layer(
     linear: nn.Linear, inputs: Tensor, per_token: bool, class_token: bool = True
-) -> Weights:
+) -> tuple[Tensor, ...]:
     """`Int8Linear`'s arguments, for a layer that gets (images, tokens, width) like these."""
     extra = inputs[:, 0].repeat(_CLASS_TOKEN_WEIGHT * class_token, 1)
     inputs = torch.cat([inputs.flatten(0, 1), extra])
@@ -68,16 +68,10 @@ def quantise_layer(
         below, above = below.min(), above.max()
         gains = gains * TOP_LEVEL / (above - below)
     weight = linear.weight / gains
-    steps = weight.abs().amax(dim=1).clamp(min=1e-12) / _LARGEST_WEIGHT
-    return {
-        "whole": _rounded(weight / steps[:, None], rows),
-        "steps": steps,
-        "bias": linear.weight @ mean + linear.bias,
-        "gains": gains,
-        "shifts": -mean * gains,
-        "zero": (TOP_LEVEL * below / (below - above)).median().round().clamp(1, TOP_LEVEL - 1),
-        "per_token": torch.tensor(per_token),
-    }
+    scales = weight.abs().amax(dim=1).clamp(min=1e-12) / _LARGEST_WEIGHT
+    quantised, bias = _rounded(weight / scales[:, None], rows), linear.weight @ mean + linear.bias
+    zero = (TOP_LEVEL * below / (below - above)).median().round().clamp(1, TOP_LEVEL - 1)
+    return quantised, scales, bias, gains, -mean * gains, zero, torch.tensor(per_token)
 
 
 def _rounded(weight: Tensor, inputs: Tensor) -> Tensor:

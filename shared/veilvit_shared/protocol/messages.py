@@ -117,7 +117,7 @@ class Recipe(Message):
     label_smoothing: Share = 0
     dropout: float = Field(default=0, ge=0, lt=1)  # before the head
     tile_keep: float = Field(default=1, gt=0, le=1)
-    frozen_blocks: int = Field(default=0, ge=0, le=100)  # with the embedding under them
+    frozen_blocks: int = Field(default=0, ge=0, le=100)  # transformer layers, and the embedding
     averaging: Share = 0  # the share of all steps that the kept weights are a running mean of
     seed: int = Field(default=0, ge=0, lt=2**32)
 

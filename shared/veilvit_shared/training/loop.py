@@ -1,7 +1,7 @@
-"""The one fine-tuning loop, for one process or a team of them.
+"""The one fine-tuning loop, for one process or a group of them.
 
 Every random choice comes from the recipe's seed and the step's number. So a run that resumes
-from a checkpoint, or that is spread over a team, takes the same steps as any other.
+from a checkpoint, or that is spread over a group, takes the same steps as any other.
 """
 
 import math
@@ -20,7 +20,7 @@ from veilvit_shared.nn.int8 import with_int8
 from veilvit_shared.nn.network import TileNetwork, Weights
 from veilvit_shared.protocol.messages import EpochResult, Progress, Recipe
 from veilvit_shared.training.closed_form import calibrating_scale, ridge
-from veilvit_shared.training.distributed import Team
+from veilvit_shared.training.distributed import ProcessGroup
 from veilvit_shared.training.examples import Examples, Indices, Tokens, class_by_class, pieces
 from veilvit_shared.training.optimiser import Optimiser
 
@@ -29,26 +29,26 @@ _HEAD_START_A_CLASS = 16
 
 
 class StoppedError(Exception):
-    """A `Watcher` asked for it."""
+    """A `Callback` asked for it."""
 
 
-class Watcher:
+class Callback:
     """What a run tells, and asks of, whoever started it."""
 
-    def report(self, progress: Progress) -> None:
+    def on_step(self, progress: Progress) -> None:
         pass
 
     def should_stop(self) -> bool:
         return False
 
-    def checkpoint(self) -> Weights | None:
+    def load_checkpoint(self) -> Weights | None:
         """The last one that was saved."""
         return None
 
     def wants_checkpoint(self) -> bool:
         return False
 
-    def save(self, checkpoint: Weights) -> None:
+    def save_checkpoint(self, checkpoint: Weights) -> None:
         pass
 
 
@@ -58,8 +58,8 @@ def fine_tune(
     validation: Examples,
     recipe: Recipe,
     hardware: Hardware,
-    watcher: Watcher | None = None,
-    team: Team | None = None,
+    callback: Callback | None = None,
+    group: ProcessGroup | None = None,
     int8: Weights | None = None,
 ) -> Progress:
     """Train `network`, and leave it with the weights of its best epoch.
@@ -70,7 +70,9 @@ def fine_tune(
     stem, frozen = with_int8(network, int8) if int8 else network, recipe.frozen_blocks
     learner = _Learner(network, Tokens(train, stem, frozen, hardware), frozen)
     held_out = Tokens(validation, stem, frozen, hardware)
-    return _Run(learner, held_out, recipe, hardware, watcher or Watcher(), team or Team()).finish()
+    return _Run(
+        learner, held_out, recipe, hardware, callback or Callback(), group or ProcessGroup()
+    ).finish()
 
 
 class _Learner(nn.Module):
@@ -94,11 +96,11 @@ class _Run:
         validation: Tokens,
         recipe: Recipe,
         hardware: Hardware,
-        watcher: Watcher,
-        team: Team,
+        callback: Callback,
+        group: ProcessGroup,
     ) -> None:
         self._learner, self._validation, self._recipe = learner, validation, recipe
-        self._hardware, self._watcher, self._team = hardware, watcher, team
+        self._hardware, self._callback, self._group = hardware, callback, group
         self._labels = learner.tokens.labels
         self._batches = math.ceil(len(self._labels) / recipe.batch_size)
         self._steps = recipe.epochs * self._batches
@@ -110,7 +112,7 @@ class _Run:
         self._best: Weights = {}
 
     def finish(self) -> Progress:
-        if checkpoint := self._watcher.checkpoint():
+        if checkpoint := self._callback.load_checkpoint():
             self._restore(checkpoint)
         elif self._recipe.head_start == "fitted":
             self._fit_head()
@@ -118,7 +120,9 @@ class _Run:
             head, seeded = self._learner.network.head.weight, torch.Generator()
             drawn = torch.randn(head.shape, generator=seeded.manual_seed(self._recipe.seed))
             head.data.copy_(0.02 * drawn)  # as timm starts one
-        model = DistributedDataParallel(self._learner) if self._team.size > 1 else self._learner
+        model = (
+            DistributedDataParallel(self._learner) if self._group.world_size > 1 else self._learner
+        )
         started, first_step = time.monotonic(), self._step
         for epoch in range(self._step // self._batches + 1, self._recipe.epochs + 1):
             order = np.random.default_rng([self._recipe.seed, 0, epoch]).permutation(
@@ -129,9 +133,9 @@ class _Run:
                 if self._step % self._batches == 0:
                     self._end_epoch(epoch)
                 pace = (time.monotonic() - started) / (self._step - first_step)
-                self._watcher.report(self._progress(pace))
-                if self._watcher.wants_checkpoint():
-                    self._watcher.save(self._state())
+                self._callback.on_step(self._progress(pace))
+                if self._callback.wants_checkpoint():
+                    self._callback.save_checkpoint(self._state())
         self._learner.network.load_state_dict(self._best, strict=False)
         return self._progress(0)
 
@@ -163,9 +167,9 @@ class _Run:
     def _learn(self, model: nn.Module, images: Indices, epoch: int) -> None:
         random = np.random.default_rng([self._recipe.seed, 2, self._step])
         places, gains = self._places(images, random), self._dropout(images, random)
-        mine = np.arange(len(images))[self._team.rank :: self._team.size]
-        # A member with no image must still take part, so it takes one that counts for nothing.
-        weight = self._team.size / len(images) if len(mine) else 0
+        mine = np.arange(len(images))[self._group.rank :: self._group.world_size]
+        # A process with no image must still take part, so it takes one that counts for nothing.
+        weight = self._group.world_size / len(images) if len(mine) else 0
         parts = list(pieces(mine, self._piece)) or [np.zeros(1, np.intp)]
         total = torch.zeros((), device=self._hardware.device)
         for part in parts:
@@ -181,8 +185,8 @@ class _Run:
                     reduction="sum",
                 )
                 loss.backward()
-            total += loss.detach() / self._team.size
-        mean_loss, stop = self._team.total(total.item(), self._watcher.should_stop())
+            total += loss.detach() / self._group.world_size
+        mean_loss, stop = self._group.all_reduce(total.item(), self._callback.should_stop())
         if stop:
             raise StoppedError
         self._epoch_loss += _finite(mean_loss, epoch) / self._batches
@@ -208,13 +212,13 @@ class _Run:
         labels, head = self._validation.labels, self._learner.network.head
         loss = right = 0.0
         with self._optimiser.averaged():
-            mine = np.arange(len(labels))[self._team.rank :: self._team.size]
+            mine = np.arange(len(labels))[self._group.rank :: self._group.world_size]
             for images in pieces(mine, self._hardware.query_batch):
                 with self._hardware.autocast():
                     logits = head(self._learner.features(self._validation(images))).float()
                 loss += functional.cross_entropy(logits, labels[images], reduction="sum").item()
                 right += (logits.argmax(dim=1) == labels[images]).sum().item()
-            loss, right = self._team.total(loss, right)
+            loss, right = self._group.all_reduce(loss, right)
             result = EpochResult(
                 epoch=epoch,
                 train_loss=_finite(self._epoch_loss, epoch),

@@ -21,7 +21,7 @@ from veilvit_shared.protocol.backbones import DEFAULT_BACKBONE
 if TYPE_CHECKING:
     from veilvit_owner.experiments.findings import Findings
     from veilvit_owner.experiments.inputs import Photos
-    from veilvit_owner.experiments.runs import Lab
+    from veilvit_owner.experiments.runs import Runs
 
 _OUT = Path("veilvit-experiments")
 _TINY = "vit_tiny_patch16_224"
@@ -46,10 +46,10 @@ def table1(
 
     Example: veilvit-owner reproduce table1 cifar10/ --epochs 3
     """
-    with _lab(photos, epochs, train_photos, test_photos, out) as (lab, drawn):
+    with _runs(photos, epochs, train_photos, test_photos, out) as (runs, drawn):
         from veilvit_owner.experiments.table1 import table1
 
-        findings = table1(lab, drawn, backbone, recipe or "default", epochs)
+        findings = table1(runs, drawn, backbone, recipe or "default", epochs)
     _show(findings, out, as_json)
 
 
@@ -84,10 +84,10 @@ def adversarial(
 
     Example: veilvit-owner reproduce adversarial cifar10/ --epochs 3
     """
-    with _lab(photos, epochs, train_photos, test_photos, out) as (lab, drawn):
+    with _runs(photos, epochs, train_photos, test_photos, out) as (runs, drawn):
         from veilvit_owner.experiments.adversarial import adversarial
 
-        findings = adversarial(lab, drawn, backbone, recipe or "default", epochs, steps)
+        findings = adversarial(runs, drawn, backbone, recipe or "default", epochs, steps)
     _show(findings, out, as_json)
 
 
@@ -113,7 +113,7 @@ def watermark(
     """
     models: list[Options | None] = [Options(backbone=vit, scheme=scheme) for scheme in SCHEMES]
     models += [] if only_vit else [Options(backbone="swin_tiny_patch4_window7_224"), None]
-    with _lab(photos, epochs, train_photos, test_photos, out) as (lab, drawn):
+    with _runs(photos, epochs, train_photos, test_photos, out) as (runs, drawn):
         from veilvit_owner.cli.sample_photos import write_samples
         from veilvit_owner.experiments.inputs import draw_photos
         from veilvit_owner.experiments.watermarks import watermarks
@@ -121,9 +121,9 @@ def watermark(
         if other_photos is None and not (out / "samples").exists():
             write_samples(out / "samples")
         other = draw_photos(
-            other_photos or out / "samples", train_photos, test_photos, lab.reporter
+            other_photos or out / "samples", train_photos, test_photos, runs.reporter
         )
-        findings = watermarks(lab, drawn, other, models, innocents, epochs)
+        findings = watermarks(runs, drawn, other, models, innocents, epochs)
     _show(findings, out, as_json)
 
 
@@ -152,27 +152,27 @@ def sweep(
     options = Options(scheme=scheme, backbone=backbone)
     if patch_sizes is not None and not re.fullmatch(r"[\s,]*([0-9]{1,4}\b[\s,]*)+", patch_sizes):
         raise InputError(f"--patch-sizes can't be {patch_sizes!r}.", "Write it like 12,16,24,32.")
-    with _lab(photos, epochs, train_photos, test_photos, out) as (lab, drawn):
+    with _runs(photos, epochs, train_photos, test_photos, out) as (runs, drawn):
         from veilvit_owner.experiments.sweep import sweep
 
         sizes = [int(size) for size in re.findall("[0-9]+", patch_sizes or "")]
         how = {"from_scratch": from_scratch, "with_audit": audit}
-        findings = sweep(lab, photos, drawn, options, sizes, epochs=epochs, **how)
+        findings = sweep(runs, photos, drawn, options, sizes, epochs=epochs, **how)
     _show(findings, out, as_json)
 
 
 @contextmanager
-def _lab(
+def _runs(
     source: Path, epochs: int | None, train: int, test: int, out: Path
-) -> Iterator[tuple["Lab", "Photos"]]:
+) -> Iterator[tuple["Runs", "Photos"]]:
     check_training(epochs)
     from veilvit_owner.experiments.inputs import draw_photos
-    from veilvit_owner.experiments.runs import Lab
+    from veilvit_owner.experiments.runs import Runs
 
     with TerminalReporter() as reporter:
         photos = draw_photos(source, train, test, reporter)
         try:
-            yield Lab(out, reporter), photos
+            yield Runs(out, reporter), photos
         except KeyboardInterrupt:
             reporter.note("Interrupted. Run the same command again to pick it up.")
             raise

@@ -64,7 +64,7 @@ def verify(
     text = (
         f"{'Match' if verdict.match else 'No match'}: the bit error rate is "
         f"{verdict.bit_error_rate:.3f} (under 0.1 is a match, and 0.5 is chance). "
-        f"The suspect has kin of {verdict.layers_found} of the {verdict.layers} marked layers. "
+        f"The suspect has descendants of {verdict.layers_found} of the {verdict.layers} marked layers. "
         f"{found.record} fits commitment {signed.digest}, signed by {signed.public_key}. "
         "When that was published is for you to check."
     )
