@@ -22,7 +22,8 @@ from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.photos.reading import read_photo
 from veilvit_shared.protocol.backbones import ARCHITECTURES
 from veilvit_shared.protocol.messages import Recipe
-from veilvit_shared.training.loop import Examples, fine_tune
+from veilvit_shared.training.examples import Examples
+from veilvit_shared.training.loop import FineTuning
 
 FP32 = choose_hardware("fp32")
 PAPER = Options(scheme="paper").tiling()
@@ -160,7 +161,7 @@ def test_encrypted_fine_tuning_is_the_encrypted_form_of_plain_fine_tuning():
     def tuned(weights, tiles):
         examples = Examples(tiles, np.array([0, 1] * 3))
         network = build_network(spec, {name: t.clone() for name, t in weights.items()})
-        fine_tune(network, examples, examples, recipe, FP32)
+        FineTuning(network, examples, examples, recipe, FP32).run()
         return network.cpu().state_dict()
 
     plainly = tuned(start, PAPER.cut(images).reshape(6, 196, 768))

@@ -23,7 +23,7 @@ from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.protocol.messages import NetworkSpec, Recipe
 from veilvit_shared.training.examples import Examples
-from veilvit_shared.training.loop import fine_tune
+from veilvit_shared.training.loop import FineTuning
 
 SPEC = NetworkSpec(**NETWORK)
 
@@ -36,7 +36,7 @@ def tuned(seed, start=None):
     network = build_network(SPEC, {name: tensor.clone() for name, tensor in start.items()})
     examples = Examples(tiles.astype(np.uint8), labels)
     recipe = Recipe(epochs=1, batch_size=2, frozen_blocks=9, head_start="zero", learning_rate=1e-3)
-    fine_tune(network, examples, examples, recipe, choose_hardware("fp32"))
+    FineTuning(network, examples, examples, recipe, choose_hardware("fp32")).run()
     return dict(network.cpu().state_dict())
 
 

@@ -14,8 +14,9 @@ from veilvit_shared.nn.int8 import with_int8
 from veilvit_shared.nn.network import scale
 from veilvit_shared.nn.quantising import quantise
 from veilvit_shared.protocol.messages import EpochResult, NetworkSpec, Progress, Recipe
-from veilvit_shared.training.examples import Examples, class_by_class
-from veilvit_shared.training.loop import Callback, StoppedError, fine_tune
+from veilvit_shared.training.balancing import class_by_class
+from veilvit_shared.training.examples import Examples
+from veilvit_shared.training.loop import Callback, FineTuning, StoppedError
 
 SPEC = NetworkSpec(**NETWORK)
 FP32 = hardware.choose_hardware("fp32")
@@ -69,7 +70,7 @@ def test_the_best_epoch_is_kept_not_the_last(network):
     train, callback = dark_and_light(8), Recorder()
     contrary = Examples(train.tiles, 1 - train.labels)  # so that learning does harm
     recipe = Recipe(epochs=3, batch_size=4, tile_keep=0.5)
-    progress = fine_tune(network, train, contrary, recipe, FP32, callback)
+    progress = FineTuning(network, train, contrary, recipe, FP32, callback).run()
     assert progress.best.epoch < 3
     assert loss_on(network, contrary) == pytest.approx(progress.best.validation_loss, rel=1e-4)
     assert loss_on(network, train) < 0.2
@@ -81,7 +82,7 @@ def test_the_best_epoch_is_kept_not_the_last(network):
 def test_with_averaging_the_kept_weights_are_the_ones_that_were_scored(network):
     examples, callback = noise(8), Recorder()
     recipe = Recipe(epochs=1, batch_size=2, averaging=1)
-    progress = fine_tune(network, examples, examples, recipe, FP32, callback)
+    progress = FineTuning(network, examples, examples, recipe, FP32, callback).run()
     assert not torch.equal(callback.saved["weight/head.weight"], network.head.weight.cpu())
     assert loss_on(network, examples) == pytest.approx(progress.best.validation_loss, rel=1e-4)
 
@@ -89,10 +90,10 @@ def test_with_averaging_the_kept_weights_are_the_ones_that_were_scored(network):
 @pytest.mark.parametrize("stop_after", [1, 3, 7])
 def test_a_run_that_resumes_ends_with_the_same_weights(network, stop_after):
     job = (noise(10), noise(4), Recipe(epochs=3, batch_size=4, tile_keep=0.5, averaging=0.5), FP32)
-    whole, resumed = fine_tune(network, *job), fresh_network()
+    whole, resumed = FineTuning(network, *job).run(), fresh_network()
     with pytest.raises(StoppedError):
-        fine_tune(fresh_network(), *job, first := Recorder(stop_after=stop_after))
-    assert fine_tune(resumed, *job, second := Recorder(first.saved)) == whole
+        FineTuning(fresh_network(), *job, first := Recorder(stop_after=stop_after)).run()
+    assert FineTuning(resumed, *job, second := Recorder(first.saved)).run() == whole
     assert len(second.reports) == 9 - stop_after
     torch.testing.assert_close(resumed.state_dict(), network.state_dict(), rtol=0, atol=1e-7)
 
@@ -102,7 +103,7 @@ def test_frozen_blocks_stay_as_they_are_and_validation_is_true(network, in_int8)
     examples, before = noise(20), fresh_network().state_dict()
     recipe = Recipe(epochs=2, batch_size=20, tile_keep=0.5, frozen_blocks=11)
     int8 = quantise(network, examples.calibration_sample(), 11) if in_int8 else {}
-    progress = fine_tune(network, examples, examples, recipe, FP32, int8=int8)
+    progress = FineTuning(network, examples, examples, recipe, FP32, int8=int8).run()
     after = network.cpu().state_dict()
     trained = {name for name in before if name.startswith(("blocks.11.", "norm.", "head."))}
     assert {name for name in before if not torch.equal(before[name], after[name])} == trained
@@ -121,14 +122,14 @@ def test_a_shared_position_row_makes_order_meaningless(network):
 
 def test_bf16_learns_too(network):
     examples, bf16 = dark_and_light(6), hardware.choose_hardware("bf16")
-    progress = fine_tune(network, examples, examples, Recipe(epochs=1), bf16)
+    progress = FineTuning(network, examples, examples, Recipe(epochs=1), bf16).run()
     assert progress.best.validation_accuracy == 1
 
 
 def test_a_loss_that_is_not_finite_stops_training(network):
     network.norm.bias.data.fill_(torch.nan)
     with pytest.raises(TrainingError, match="finite"):
-        fine_tune(network, dark_and_light(2), dark_and_light(2), Recipe(epochs=1), FP32)
+        FineTuning(network, dark_and_light(2), dark_and_light(2), Recipe(epochs=1), FP32).run()
 
 
 @pytest.mark.parametrize(("bf16_seconds", "chosen"), [(0.2, True), (0.95, False), (50, False)])
@@ -147,8 +148,12 @@ def test_a_rare_class_is_among_the_first_images_that_the_head_is_fitted_on():
 def test_the_papers_recipe_takes_the_steps_of_a_plain_sgd_loop_even_if_resumed(network):
     examples, recipe = noise(4), paper_recipe(10)
     with pytest.raises(StoppedError):
-        fine_tune(fresh_network(), examples, examples, recipe, FP32, part := Recorder(stop_after=4))
-    fine_tune(fresh_network(), examples, examples, recipe, FP32, resumed := Recorder(part.saved))
+        FineTuning(
+            fresh_network(), examples, examples, recipe, FP32, part := Recorder(stop_after=4)
+        ).run()
+    FineTuning(
+        fresh_network(), examples, examples, recipe, FP32, resumed := Recorder(part.saved)
+    ).run()
 
     start = 0.02 * torch.randn(2, 192, generator=torch.Generator().manual_seed(0))
     network.head.weight.data.copy_(start)

@@ -3,7 +3,6 @@
 import math
 import random
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +16,7 @@ from veilvit_owner.reporter import Reporter
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import PhotoError
 from veilvit_shared.photos.reading import read_each, read_for, read_photo_and_side
+from veilvit_shared.training.balancing import class_by_class
 
 _PHOTOS_MEASURED = 41
 
@@ -37,15 +37,11 @@ def typical_side(photos: Sequence[Labelled]) -> float:
 
 
 def in_turns(photos: Sequence[Labelled], most: int) -> list[Labelled]:
-    """A seeded choice in which the classes take turns, so any first part of it is balanced too."""
+    """A seeded choice in which the classes take turns."""
     shuffled = random.Random(0).sample(photos, len(photos))
-    seen = Counter[str]()
-
-    def turn(photo: Labelled) -> int:
-        seen[photo.label] += 1
-        return seen[photo.label]
-
-    return sorted(shuffled, key=turn)[:most]
+    numbers: dict[str, int] = {}  # by first appearance, so that no name's place is favoured
+    order = class_by_class([numbers.setdefault(photo.label, len(numbers)) for photo in shuffled])
+    return [shuffled[number] for number in order[:most]]
 
 
 def draw_sample(

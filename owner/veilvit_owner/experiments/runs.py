@@ -30,7 +30,7 @@ from veilvit_shared.parallel import in_parallel
 from veilvit_shared.photos.reading import read_for
 from veilvit_shared.protocol.messages import Progress, Recipe
 from veilvit_shared.training.examples import Examples, RowFile, pieces
-from veilvit_shared.training.loop import Callback, fine_tune
+from veilvit_shared.training.loop import Callback, FineTuning
 
 Found = TypeVar("Found")
 
@@ -83,7 +83,7 @@ class Runs:
                 self.examples(keys, photos.train, augmented=from_scratch) as train,
                 self.examples(keys, photos.validation) as validation,
             ):
-                fine_tune(network, train, validation, recipe, self.hardware, run)
+                FineTuning(network, train, validation, recipe, self.hardware, run).run()
             run.finish(network.state_dict())
         weights = load(run.result.read_bytes())
         seconds = weights.pop("seconds").item()

@@ -28,7 +28,7 @@ from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.nn.network import Weights
 from veilvit_shared.protocol.messages import Recipe
 from veilvit_shared.training.examples import Examples
-from veilvit_shared.training.loop import fine_tune
+from veilvit_shared.training.loop import FineTuning
 
 CONTROL_PHOTOS = 48
 
@@ -83,7 +83,7 @@ def _control(keys: Keys, sample: Sample) -> Weights:
     labels = np.array([keys.classes.index(label) for label in sample.labels])
     tiles = keys.cipher.encrypt(sample.pixels)
     one = Examples(tiles[:1], labels[:1])  # with a single epoch, validation has nothing to choose
-    fine_tune(network, Examples(tiles, labels), one, control_recipe(keys), choose_hardware())
+    FineTuning(network, Examples(tiles, labels), one, control_recipe(keys), choose_hardware()).run()
     return network.cpu().state_dict()
 
 

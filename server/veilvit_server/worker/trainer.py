@@ -28,7 +28,7 @@ from veilvit_shared.nn.network import Weights
 from veilvit_shared.nn.quantising import quantise
 from veilvit_shared.protocol.messages import SPLITS, Progress
 from veilvit_shared.training.distributed import ProcessGroup
-from veilvit_shared.training.loop import Callback, StoppedError, fine_tune
+from veilvit_shared.training.loop import Callback, FineTuning, StoppedError
 
 _POLL_SECONDS = 0.2
 _OUTAGES = (OperationalError, BucketError)
@@ -110,9 +110,9 @@ class Trainer:
                 if hardware.int8
                 else {}
             )
-            progress = fine_tune(
+            progress = FineTuning(
                 network, train, validation, recipe, hardware, callback, self._group, stem
-            )
+            ).run()
             if not self._group.is_main:
                 return
             int8 = quantise(network, train.calibration_sample(), done=stem) if hardware.int8 else {}

@@ -112,7 +112,6 @@ class Recipe(Message):
     momentum: float | None = Field(default=None, gt=0, lt=1)  # for SGD, in place of AdamW
     schedule: EpochSchedule | None = None  # in place of a warm-up and a cosine over the steps
     clip_gradients: bool = True
-    layer_decay: float = Field(default=1, gt=0, le=1)
     weight_decay: Share = 0.05
     label_smoothing: Share = 0
     dropout: float = Field(default=0, ge=0, lt=1)  # before the head

@@ -1,15 +1,12 @@
-"""A recipe's optimiser, with a running mean of the weights. Its state is tensors."""
-
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""A recipe's optimiser, schedule and running mean of the weights. Their state is tensors."""
 
 import torch
 from timm.scheduler import CosineLRScheduler
+from timm.utils import ModelEmaV3
 from torch import nn
 
 from veilvit_shared.nn.network import TileNetwork, Weights
-from veilvit_shared.protocol.messages import Recipe
+from veilvit_shared.protocol.messages import EpochSchedule, Recipe
 
 _WARM_UP_SHARE = 0.1
 _LEAST_WARM_UP = 10  # steps; Adam's first ones are large, however small the gradient
@@ -17,100 +14,79 @@ _LEAST_WARM_UP = 10  # steps; Adam's first ones are large, however small the gra
 
 class Optimiser:
     def __init__(self, network: TileNetwork, recipe: Recipe, steps: int) -> None:
-        self._steps, self._recipe = steps, recipe
-        self._decay = 1 - 1 / max(recipe.averaging * steps, 1)
-        self.trained: dict[str, nn.Parameter] = {}
+        self._network, self._recipe, self._steps = network, recipe, steps
+        _freeze(network, recipe.frozen_blocks)
+        self.trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
         groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-        rates = _learning_rates(network, recipe)
-        for name, parameter in network.named_parameters():
-            parameter.requires_grad_(rates[name] > 0)
-            if rates[name] > 0:
-                decays = recipe.momentum or (name.endswith("weight") and parameter.ndim > 1)
-                decay = recipe.weight_decay if decays else 0
-                groups.setdefault((rates[name], decay), []).append(parameter)
-                self.trained[name] = parameter
-        listed = [{"params": p, "lr": r, "weight_decay": d} for (r, d), p in groups.items()]
-        self._peaks = [rate for rate, _ in groups]
+        for name, parameter in self.trained.items():
+            rate = recipe.head_learning_rate if name.startswith("head.") else recipe.learning_rate
+            decays = recipe.momentum or (name.endswith("weight") and parameter.ndim > 1)
+            groups.setdefault((rate, recipe.weight_decay if decays else 0), []).append(parameter)
+        # The schedule runs from 0 to 1, and timm multiplies it by each group's `lr_scale`.
+        listed = [{"params": p, "lr_scale": r, "weight_decay": d} for (r, d), p in groups.items()]
         self._torch = (
-            torch.optim.SGD(listed, momentum=recipe.momentum)
+            torch.optim.SGD(listed, lr=1, momentum=recipe.momentum)
             if recipe.momentum
-            else torch.optim.AdamW(listed, fused=True)
+            else torch.optim.AdamW(listed, lr=1, fused=True)
         )
-        self._means: Weights = {}
+        schedule = recipe.schedule or EpochSchedule(last=0)
+        self._scheduler = CosineLRScheduler(
+            self._torch,
+            t_initial=recipe.epochs if recipe.schedule else steps,
+            lr_min=schedule.last,
+            warmup_t=schedule.warm_up_epochs,
+            warmup_lr_init=schedule.first,
+        )
+        span = recipe.averaging * steps
+        self._mean = ModelEmaV3(network, 1 - 1 / span) if span > 1 else None
+        self.averaged: TileNetwork = self._mean.module if self._mean else network
 
     @torch.no_grad()
     def step(self, number: int) -> None:
-        share = rate_share(self._recipe, number, self._steps)
-        for group, peak in zip(self._torch.param_groups, self._peaks, strict=True):
-            group["lr"] = share * peak
+        if self._recipe.schedule:
+            self._scheduler.step(number * self._recipe.epochs // self._steps)
+        else:
+            self._scheduler.step(number)
+            # A cap, because timm's own warm-up would reach the peak even in a very short run.
+            warmed = (number + 1) / max(_WARM_UP_SHARE * self._steps, _LEAST_WARM_UP)
+            for group in self._torch.param_groups:
+                group["lr"] = min(group["lr"], warmed * group["lr_scale"])
         if self._recipe.clip_gradients:
             nn.utils.clip_grad_norm_(self.trained.values(), 1.0, foreach=True)
         self._torch.step()
         self._torch.zero_grad()
-        if self._decay:
-            self._means = self._means or {n: p.detach().clone() for n, p in self.trained.items()}
-            for name, mean in self._means.items():
-                mean.lerp_(self.trained[name], 1 - self._decay)
-
-    @contextmanager
-    def averaged(self) -> Iterator[None]:
-        """Within this block, the network has the mean weights."""
-        self._swap_means()
-        try:
-            yield
-        finally:
-            self._swap_means()
+        if self._mean:
+            self._mean.update(self._network, step=number + 1)
 
     def state(self) -> Weights:
-        state = {f"mean/{name}": mean for name, mean in self._means.items()}
+        state = self._weights()
         for name, parameter in self.trained.items():
-            state[f"weight/{name}"] = parameter.detach()
             state |= {f"{key}/{name}": value for key, value in self._torch.state[parameter].items()}
         return state
 
-    @torch.no_grad()
     def restore(self, state: Weights) -> None:
+        for name, tensor in self._weights().items():
+            tensor.copy_(state[name])
         keys = ["momentum_buffer"] if self._recipe.momentum else ["step", "exp_avg", "exp_avg_sq"]
         for name, parameter in self.trained.items():
-            parameter.copy_(state[f"weight/{name}"])
             self._torch.state[parameter] = {
                 key: state[f"{key}/{name}"].to(parameter.device) for key in keys
             }
-            if self._decay:
-                self._means[name] = state[f"mean/{name}"].to(parameter.device)
 
-    def _swap_means(self) -> None:
-        for name, mean in self._means.items():
-            self._means[name], self.trained[name].data = self.trained[name].data, mean
-
-
-def rate_share(recipe: Recipe, step: int, steps: int) -> float:
-    """A step's learning rate, as a share of the peak."""
-    if not (schedule := recipe.schedule):
-        warm_up = (step + 1) / max(_WARM_UP_SHARE * steps, _LEAST_WARM_UP)
-        return min(warm_up, (1 + math.cos(math.pi * step / steps)) / 2)
-    unit = torch.optim.SGD([torch.zeros(1)], lr=1)
-    CosineLRScheduler(
-        unit,
-        t_initial=recipe.epochs,
-        lr_min=schedule.last,
-        warmup_t=schedule.warm_up_epochs,
-        warmup_lr_init=schedule.first,
-    ).step(step * recipe.epochs // steps)
-    return float(unit.param_groups[0]["lr"])
+    def _weights(self) -> Weights:
+        networks = {"weight": self._network} | ({"mean": self.averaged} if self._mean else {})
+        return {
+            f"{kind}/{name}": network.get_parameter(name).detach()
+            for kind, network in networks.items()
+            for name in self.trained
+        }
 
 
-def _learning_rates(network: TileNetwork, recipe: Recipe) -> dict[str, float]:
-    """What lies between two blocks goes with the one before it."""
-    layers = {block: layer for layer, block in enumerate(network.layer_names(), 1)}
-    rates: dict[str, float] = {}
+def _freeze(network: TileNetwork, frozen_layers: int) -> None:
+    """With the embedding. What lies between two layers goes with the one before it."""
+    numbers = {name: number for number, name in enumerate(network.layer_names(), 1)}
     layer = 0
     for path, module in network.named_modules():
-        layer = layers.get(path, layer)
-        rate = recipe.learning_rate * recipe.layer_decay ** (len(layers) - layer)
-        if module is network.head:
-            rate = recipe.head_learning_rate
-        elif recipe.frozen_blocks and layer <= recipe.frozen_blocks and path != "norm":
-            rate = 0
-        rates |= {name: rate for name, _ in module.named_parameters(path, recurse=False)}
-    return rates
+        layer = numbers.get(path, layer)
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad_(not frozen_layers or layer > frozen_layers)
