@@ -13,7 +13,7 @@ from veilvit_shared.cipher.invitation import Invitation
 from veilvit_shared.cipher.tiling import Pixels
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.parallel import in_parallel
-from veilvit_shared.photos.reading import Photo, read_each, read_for
+from veilvit_shared.photos.reading import Photo, encrypt_photo, read_each
 from veilvit_shared.protocol import inference
 from veilvit_shared.protocol.connection import Connection
 
@@ -58,8 +58,7 @@ class Client:
 
     def encrypt(self, photo: Photo) -> Pixels:
         """Exactly what would be sent for a photo: (tiles, values)."""
-        cipher = self.invitation.cipher
-        return cipher.encrypt(read_for(cipher.tiling, photo)[None])[0]
+        return encrypt_photo(self.invitation.cipher, photo)
 
     def predict(self, photo: Photo, *, top: int = 3) -> Prediction:
         return self.name(self.logits(self.encrypt(photo)[None])[0], top)

@@ -54,7 +54,7 @@ class PageServer(ThreadingHTTPServer):
     def classify(self, photo: bytes) -> dict[str, Any]:
         cipher, started = self.client.invitation.cipher, time.perf_counter()
         pixels = read_for(cipher.tiling, photo)
-        tiles = cipher.encrypt(pixels[None])
+        tiles = self.client.encrypt(pixels)[None]
         encrypted = time.perf_counter()
         prediction = self.client.name(self.client.logits(tiles)[0], _TOP)
         return {

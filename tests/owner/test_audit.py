@@ -20,7 +20,7 @@ from veilvit_owner.data.datasets import find_dataset
 from veilvit_owner.data.sampling import draw_sample
 from veilvit_owner.method.keys import make_keys
 from veilvit_owner.reports.audit_report import save_audit
-from veilvit_owner.workflow.pretrained import find_backbone, network_spec, plain_weights
+from veilvit_owner.workflow.pretrained import network_spec, plain_weights
 from veilvit_shared.cipher.tiling import Tiling, turn
 from veilvit_shared.photos.reading import read_photo
 
@@ -88,7 +88,7 @@ def test_the_table_of_sides_agrees_with_the_ciphers_turns(number, side):
 def test_paper_falls_in_every_row_of_table_1(fixed):
     model_key, cipher = make_keys(PAPER, *fixed)
     server = Attacks(crops(224), cipher, SMALL, Reporter())
-    public = plain_weights(find_backbone(TINY), network_spec(TINY, PAPER, 2))
+    public = plain_weights(TINY, network_spec(TINY, PAPER, 2))
     matched = server.weight_matching(public, model_key).figures
     assert matched["model_key_recovered"] == 1
     assert matched["image_key_recovered"] == pytest.approx(1 - sum(fixed) / 964, abs=0.015)

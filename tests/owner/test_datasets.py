@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from parties import TINY, Party, write_photos
+from veilvit_owner import Reporter
+from veilvit_owner.cli.demo import with_test_split
 from veilvit_owner.data.datasets import find_dataset
 from veilvit_owner.data.duplicates import Surveyed
 from veilvit_owner.data.photo_files import photo_bytes
@@ -84,6 +86,16 @@ def test_a_zip_reads_as_its_folder_does(tmp_path, wrapper):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(InputError, match="not a whole zip"):
         find_dataset(path)
+
+
+def test_the_demo_tests_on_no_copy_of_a_training_photo(tmp_path):
+    root = write_photos(tmp_path / "photos", 5)
+    for photo in list(root.rglob("*.jpg")):
+        photo.with_name(f"copy-{photo.name}").write_bytes(photo.read_bytes())
+    held_in, test = with_test_split(root, tmp_path / "held-in.csv", Reporter())
+    trained = {photo.path.read_bytes() for photo in find_dataset(held_in).splits["train"]}
+    assert (len(trained), len(test)) == (12, 6)
+    assert not trained & {photo.path.read_bytes() for photo in test}
 
 
 def test_a_dry_run_names_the_problems_and_needs_no_server(tmp_path):

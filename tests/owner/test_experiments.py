@@ -14,7 +14,7 @@ from veilvit_owner.experiments import runs as runs_module
 from veilvit_owner.experiments.adversarial import ThroughCipher, adversarial, craft
 from veilvit_owner.experiments.findings import Accuracy
 from veilvit_owner.experiments.inputs import conventional, draw_photos, seeded_keys
-from veilvit_owner.experiments.runs import Runs, labels_of
+from veilvit_owner.experiments.runs import Runs
 from veilvit_owner.experiments.sweep import recommend, sweep
 from veilvit_owner.experiments.table1 import check_claims, table1
 from veilvit_owner.experiments.watermarks import watermarks
@@ -110,7 +110,7 @@ def test_attacks_go_through_the_real_cipher_and_stay_in_range(runs, drawn, small
         scheme, keys, thesis_recipe(1).model_copy(update={"head_start": "fitted"}), drawn
     )
     photos = np.stack([read_for(keys.cipher.tiling, photo.path) for photo in drawn.test])
-    labels = labels_of(drawn.test, keys)
+    labels = np.array(keys.labels(photo.label for photo in drawn.test))
 
     def served(pixels):
         return torch.tensor(model.network.logits(keys.cipher.encrypt(pixels), runs.hardware))

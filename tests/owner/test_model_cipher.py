@@ -44,7 +44,7 @@ def served_logits(spec, weights, tiles):
 
 def tiny(classes=1000):
     spec = network_spec(TINY, PAPER, classes)
-    weights = plain_weights(find_backbone(TINY), spec)
+    weights = plain_weights(TINY, spec)
     head = torch.randn(classes, 192, generator=torch.Generator().manual_seed(0)) / 10
     return spec, weights | {"head.weight": head}
 
@@ -78,7 +78,7 @@ def test_with_nothing_fixed_logits_equal_plain_timms_on_pretrained_weights(backb
     config = vit.pretrained_cfg
     expected = timm_logits(vit, Normalisation(mean=config["mean"], deviation=config["std"]))
     spec = network_spec(backbone, tiling, 1000)
-    weights = plain_weights(pretrained, spec) | vit.head.state_dict(prefix="head.")
+    weights = plain_weights(backbone, spec) | vit.head.state_dict(prefix="head.")
     model_key, cipher = make_keys(tiling)
     encrypted = encrypt_model(weights, model_key)
     assert model_key.values == cipher.key.values

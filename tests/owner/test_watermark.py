@@ -32,7 +32,7 @@ def tuned(seed, start=None):
     """On its own dark and light tiles, with the early blocks frozen."""
     labels = np.arange(16) % 2
     tiles = np.random.default_rng(seed).integers(0, 150, (16, 4, 768)) + 99 * labels[:, None, None]
-    start = start or plain_weights(find_backbone(TINY), SPEC)
+    start = start or plain_weights(TINY, SPEC)
     network = build_network(SPEC, {name: tensor.clone() for name, tensor in start.items()})
     examples = Examples(tiles.astype(np.uint8), labels)
     recipe = Recipe(epochs=1, batch_size=2, frozen_blocks=9, head_start="zero", learning_rate=1e-3)

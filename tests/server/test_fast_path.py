@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from skimage import data
 
 from parties import NETWORK, TINY
-from veilvit_owner.workflow.pretrained import find_backbone, plain_weights
+from veilvit_owner.workflow.pretrained import plain_weights
 from veilvit_server.serving import runner
 from veilvit_server.serving.fast_path import calibrate_and_choose
 from veilvit_server.serving.glance import lead_for_some_tiles, leads, places_to_see
@@ -45,7 +45,7 @@ def examples():
 
 @pytest.fixture
 def network(examples):
-    network = build_network(SPEC, plain_weights(find_backbone(TINY), SPEC)).requires_grad_(False)
+    network = build_network(SPEC, plain_weights(TINY, SPEC)).requires_grad_(False)
     features = network.features(scale(torch.tensor(examples.tiles[:40])))
     fit = ridge(features, torch.tensor(examples.labels[:40]), 2)
     network.head.load_state_dict({"weight": fit.weight, "bias": fit.bias})
@@ -99,7 +99,7 @@ def test_the_first_clear_glance_is_the_answer(network, examples):
 
 def test_a_tile_keeps_its_position_when_it_is_picked_out(examples):
     spec = SPEC.model_copy(update={"tiles": 196, "positions": "per_tile"})
-    network = build_network(spec, plain_weights(find_backbone(TINY), spec))
+    network = build_network(spec, plain_weights(TINY, spec))
     network.head.reset_parameters()
     tiles, backwards = examples.tiles[:8].reshape(1, 200, 768)[:, 4:], np.arange(195, -1, -1)
     picked = network.logits(tiles, FP32, backwards[None])

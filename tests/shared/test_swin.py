@@ -50,7 +50,7 @@ def test_the_pixel_key_folds_exactly_into_plain_timms_swin():
     spec, swin = network_spec(SWIN, tiling, 5), timm.create_model(SWIN, num_classes=5)
     swin.load_state_dict(public_weights(find_backbone(SWIN)), strict=False)
     head = {f"head.{name}": tensor for name, tensor in swin.head.fc.state_dict().items()}
-    weights = encrypt_model(plain_weights(find_backbone(SWIN), spec) | head, model_key)
+    weights = encrypt_model(plain_weights(SWIN, spec) | head, model_key)
     network = build_network(spec, weights)
     images = np.stack([read_for(tiling, load()) for load in (data.chelsea, data.coffee)])
     sent, (unkeyed, choices) = cipher.encrypt(images), cipher.unkeyed_tiles(images)

@@ -5,7 +5,7 @@ import torch
 from timm.scheduler import CosineLRScheduler
 
 from parties import NETWORK, TINY
-from veilvit_owner.workflow.pretrained import find_backbone, plain_weights
+from veilvit_owner.workflow.pretrained import plain_weights
 from veilvit_owner.workflow.recipes import paper_recipe
 from veilvit_shared.errors import TrainingError
 from veilvit_shared.nn import hardware
@@ -23,7 +23,7 @@ FP32 = hardware.choose_hardware("fp32")
 
 
 def fresh_network():
-    return build_network(SPEC, plain_weights(find_backbone(TINY), SPEC))
+    return build_network(SPEC, plain_weights(TINY, SPEC))
 
 
 @pytest.fixture

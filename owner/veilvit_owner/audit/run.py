@@ -11,16 +11,15 @@ import torch
 from veilvit_owner.audit.attacks import FULL, QUICK, Attacks, Budget, Outcome
 from veilvit_owner.audit.scoring import chance
 from veilvit_owner.data.datasets import Labelled, find_dataset
-from veilvit_owner.data.fingerprints import THUMBNAIL, find_near_duplicates, fingerprint
+from veilvit_owner.data.duplicates import find_repeats, survey
 from veilvit_owner.data.photo_files import is_archive, photos_under
-from veilvit_owner.data.sampling import Sample, draw_sample, typical_side
+from veilvit_owner.data.sampling import draw_sample, in_turns, typical_side
 from veilvit_owner.method.keys import make_keys
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.workflow.pretrained import find_backbone, network_spec, plain_weights
+from veilvit_owner.workflow.pretrained import network_spec, plain_weights
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import InputError
-from veilvit_shared.photos.reading import read_photo
 
 RECOGNISABLE = 0.5  # of neighbours restored; above it, outlines come back
 FRAGMENTS = 0.2
@@ -120,19 +119,21 @@ def audit_photos(
     reporter: Reporter,
     budget: Budget | None = None,
 ) -> Audit:
-    backbone, budget = find_backbone(options.backbone), budget or QUICK
+    budget = budget or QUICK
     model_key, cipher = make_keys(tiling, options.fixed_blocks, options.fixed_pixels)
     if not cipher.one_order:  # then each photo is a puzzle of its own
         budget = budget.for_puzzles_of(tiling.tiles)
+    public = plain_weights(options.backbone, network_spec(options.backbone, tiling, classes=2))
+    if options.leaves_out_near_duplicates:  # as `train` does; nor is a target's copy learned from
+        found = survey(in_turns(listed, budget.photos), reporter)
+        repeats = find_repeats(found, reporter, only_copies=False)
+        listed = [Labelled(photo.path, photo.label) for photo in found if photo not in repeats]
     sample = draw_sample(listed, budget.photos, tiling, reporter)
-    if options.leaves_out_near_duplicates:
-        sample = _without_near_duplicates(sample)
     if len(sample.paths) < _LEAST_PHOTOS:
         raise InputError(
             f"There are {len(sample.paths)} different readable photos, too few to audit.",
             f"Give at least {_LEAST_PHOTOS}, and better a few hundred.",
         )
-    public = plain_weights(backbone, network_spec(options.backbone, tiling, classes=2))
     attacks = Attacks(sample.pixels, cipher, budget, reporter)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -148,14 +149,6 @@ def audit_photos(
     sent = tiling.paste(attacks.sent[:count])
     teaching = len(sample.paths) - count
     return Audit(tiling, outcomes, sample.paths[:count], attacks.targets, sent, teaching)
-
-
-def _without_near_duplicates(sample: Sample) -> Sample:
-    """As in `train`. It also keeps the attacker from learning on a copy of a target."""
-    repeats = find_near_duplicates([fingerprint(read_photo(p, THUMBNAIL)) for p in sample.pixels])
-    kept = [number for number in range(len(sample.paths)) if number not in repeats]
-    paths, labels = [sample.paths[n] for n in kept], [sample.labels[n] for n in kept]
-    return Sample(sample.pixels[kept], paths, labels)
 
 
 def _list(root: Path) -> list[Labelled]:

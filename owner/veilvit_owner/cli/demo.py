@@ -8,23 +8,25 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from veilvit_client import Client
 from veilvit_owner.cli.sample_photos import write_samples
 from veilvit_owner.data.datasets import Labelled, classes_of, find_dataset
+from veilvit_owner.data.duplicates import find_repeats, survey
 from veilvit_owner.data.photo_files import photo_bytes
+from veilvit_owner.data.sampling import draw_sample
+from veilvit_owner.data.splits import divide
 from veilvit_owner.options import Options
 from veilvit_owner.owner import Owner
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.evaluation import Evaluation, check_classes, evaluate
 from veilvit_shared.cipher import SCHEMES
-from veilvit_shared.cipher.tiling import Pixels, Scheme
-from veilvit_shared.errors import InputError, PhotoError, UnreachableError
-from veilvit_shared.photos.pictures import SIDE, sheet
-from veilvit_shared.photos.reading import read_photo
+from veilvit_shared.cipher.tiling import Scheme
+from veilvit_shared.errors import InputError, UnreachableError
+from veilvit_shared.photos.pictures import sheet
 from veilvit_shared.protocol.backbones import DEFAULT_BACKBONE
 
 _SAMPLE_BACKBONE = "vit_tiny_patch16_224"
@@ -49,10 +51,10 @@ def run_demo(
             write_samples(photos)
             backbone, epochs = backbone or _SAMPLE_BACKBONE, epochs or _SAMPLE_EPOCHS
         choices = [Options(scheme=s, backbone=backbone or DEFAULT_BACKBONE) for s in SCHEMES]
-        photos, test = _with_test_split(photos, scratch / "held-in.csv")
+        photos, test = with_test_split(photos, scratch / "held-in.csv", reporter)
         out.mkdir(parents=True, exist_ok=True)
-        shown = _one_of_each(test)
-        columns, evaluations = {"Photo": list(shown.values())}, {}
+        shown = draw_sample(test, _PICTURE_ROWS, choices[0].tiling(), reporter)
+        columns, evaluations = {"Photo": list(shown.pixels)}, {}
         with (
             local_server(scratch / "server") as (url, token),
             Owner(url, token, scratch / "owner", reporter=reporter) as owner,
@@ -67,7 +69,7 @@ def run_demo(
                     evaluations[scheme] = evaluate(client, test, owner.home.plan(scheme), reporter)
                     paste = client.invitation.cipher.tiling.paste
                     columns[f"Sent in {scheme}"] = [
-                        paste(client.encrypt(photo_bytes(p)))[0] for p in shown
+                        paste(client.encrypt(photo_bytes(p)))[0] for p in shown.paths
                     ]
     sheet(columns).save(out / "sent.png")
     reporter.note(
@@ -94,7 +96,7 @@ def local_server(data: Path) -> Iterator[tuple[str, str]]:
             server.terminate()
 
 
-def _with_test_split(photos: Path, held_in: Path) -> tuple[Path, list[Labelled]]:
+def with_test_split(photos: Path, held_in: Path, reporter: Reporter) -> tuple[Path, list[Labelled]]:
     """What to train on and what to test on. With no test split, a fifth of each class is kept."""
     dataset = find_dataset(photos)
     train = [photo for split in dataset.for_training() for photo in split]
@@ -102,25 +104,12 @@ def _with_test_split(photos: Path, held_in: Path) -> tuple[Path, list[Labelled]]
     if "test" in dataset.splits:
         check_classes(dataset.splits["test"], classes)
         return photos, dataset.splits["test"]
-    test: list[Labelled] = []
-    rows: list[tuple[object, str]] = [("file", "label")]
-    for label in classes:
-        members = [photo for photo in train if photo.label == label]
-        random.Random(0).shuffle(members)
-        held_out = len(members) // 5
-        test += members[:held_out]
-        rows += ((photo.path.absolute(), label) for photo in members[held_out:])
+    found = survey(train, reporter)
+    copies = find_repeats(found, reporter, only_copies=True)
+    kept, test = divide(found, [], copies, least=0, source=random.Random(0), share=0.2).values()
     if not test:
         raise InputError(f"{photos} has too few photos for the demo.", "Give five or more a class.")
     with held_in.open("w", encoding="utf-8", newline="") as table:
-        csv.writer(table).writerows(rows)
-    return held_in, test
-
-
-def _one_of_each(photos: list[Labelled]) -> dict[Path, Pixels]:
-    shown: dict[str, tuple[Path, Pixels]] = {}
-    for path, label in random.Random(0).sample(photos, len(photos)):
-        if label not in shown and len(shown) < _PICTURE_ROWS:
-            with suppress(PhotoError):
-                shown[label] = path, read_photo(photo_bytes(path), SIDE)
-    return dict(shown.values())
+        rows = ((photo.path.absolute(), photo.label) for photo in kept)
+        csv.writer(table).writerows([("file", "label"), *rows])
+    return held_in, [Labelled(photo.path, photo.label) for photo in test]

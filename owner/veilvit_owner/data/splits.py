@@ -58,6 +58,7 @@ def divide(
     copies: Repeats,
     least: int = 1,
     source: random.Random | None = None,
+    share: float = _VALIDATION_SHARE,
 ) -> Selection:
     """Both splits in secret order. With no validation, part of each class is held out.
 
@@ -66,7 +67,7 @@ def divide(
     source = source or secrets.SystemRandom()
     train = source.sample(train, len(train))
     if train and not validation:
-        share = min(_VALIDATION_SHARE, _MAX_VALIDATION_PHOTOS / len(train))
+        share = min(share, _MAX_VALIDATION_PHOTOS / len(train))
         sizes = Counter(photo.label for photo in train)
         room = {label: min(max(least, round(share * n)), n - 1) for label, n in sizes.items()}
         groups = defaultdict(list)

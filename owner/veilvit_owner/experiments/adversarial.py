@@ -21,7 +21,7 @@ from veilvit_owner.experiments.findings import (
     plot_accuracies,
 )
 from veilvit_owner.experiments.inputs import Photos, seeded_keys
-from veilvit_owner.experiments.runs import Runs, Trained, labels_of
+from veilvit_owner.experiments.runs import Runs, Trained
 from veilvit_owner.experiments.table1 import common_recipe, plain_model, restricted
 from veilvit_owner.keystore.records import RecipeName
 from veilvit_owner.options import Options
@@ -88,7 +88,7 @@ def adversarial(
 ) -> Findings:
     recipe = common_recipe(recipe_name, photos, epochs)
     plain = plain_model(runs, photos, backbone, recipe)
-    labels = labels_of(photos.test, plain.keys)
+    labels = np.array(plain.keys.labels(photo.label for photo in photos.test))
 
     @functools.lru_cache(1)
     def clean(tiling: Tiling) -> Pixels:

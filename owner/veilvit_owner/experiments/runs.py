@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from safetensors.torch import load, save
 
 from veilvit_owner.data.duplicates import Surveyed
@@ -18,16 +17,15 @@ from veilvit_owner.data.photo_files import digest, photo_bytes
 from veilvit_owner.experiments.augmentation import Augmented
 from veilvit_owner.experiments.inputs import Photos
 from veilvit_owner.keystore.records import Keys
-from veilvit_owner.method.model_cipher import encrypt_model
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.workflow.pretrained import find_backbone, plain_weights
+from veilvit_owner.workflow.pretrained import encrypted_backbone
 from veilvit_shared.cipher.tiling import Pixels
 from veilvit_shared.files import replace_private
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.nn.network import TileNetwork, Weights
 from veilvit_shared.parallel import in_parallel
-from veilvit_shared.photos.reading import read_for
+from veilvit_shared.photos.reading import encrypt_photo, read_for
 from veilvit_shared.protocol.messages import Progress, Recipe
 from veilvit_shared.training.examples import Examples, RowFile, pieces
 from veilvit_shared.training.loop import Callback, FineTuning
@@ -52,7 +50,7 @@ class Runs:
 
     def once(self, inputs: Sequence[object], find: Callable[[], Found]) -> Found:
         """What `find` gives, which must suit JSON. For the same `inputs` it is read back."""
-        path = self._folder / f"{_name(inputs)}.json"
+        path = self._folder / f"{digest_of(inputs)}.json"
         if not path.exists():
             replace_private(path, json.dumps(find()).encode())
         return json.loads(path.read_bytes())
@@ -70,14 +68,16 @@ class Runs:
     ) -> Trained:
         """From the backbone under k_M, or from `start`. From scratch, photos are augmented."""
         taught = (photos.train, photos.validation)
-        name = _name([keys, recipe, *taught, from_scratch, start and start.name])
-        run = _Run(self._folder / f"{name}.safetensors", title, self.reporter)
+        name = digest_of([keys, recipe, *taught, from_scratch, start and start.name])
+        run = _Checkpoints(self._folder / f"{name}.safetensors", title, self.reporter)
         if not run.result.exists():
             self.reporter.note(f"Training: {title}")
             if start:
                 weights = {key: each.clone() for key, each in start.network.state_dict().items()}
             else:
-                weights = _first_weights(keys, recipe.seed, from_scratch)
+                with torch.random.fork_rng(devices=[]):
+                    torch.manual_seed(recipe.seed)
+                    weights = encrypted_backbone(keys, pretrained=not from_scratch)
             network = build(keys.network, weights)
             with (
                 self.examples(keys, photos.train, augmented=from_scratch) as train,
@@ -112,25 +112,20 @@ class Runs:
         cipher, tiling = keys.cipher, keys.cipher.tiling
 
         def row(photo: Surveyed) -> Pixels:
-            pixels = read_for(tiling, photo_bytes(photo.path))[None]
-            return pixels if augmented else cipher.encrypt(pixels)
+            content = photo_bytes(photo.path)
+            return read_for(tiling, content) if augmented else encrypt_photo(cipher, content)
 
-        size = tiling.image_size
+        size, labels = tiling.image_size, np.array(keys.labels(photo.label for photo in photos))
         shape = (size, size, 3) if augmented else (tiling.tiles, tiling.values)
         with tempfile.TemporaryFile(dir=self._folder) as file:
             rows = RowFile(file, shape, np.uint8)
             for number, each in enumerate(in_parallel(row, photos)):
-                rows[np.array([number])] = each
+                rows[np.array([number])] = each[None]
                 self.reporter.progress("Reading photos", (number + 1) / len(photos))
-            yield Examples(Augmented(rows, cipher) if augmented else rows, labels_of(photos, keys))
+            yield Examples(Augmented(rows, cipher) if augmented else rows, labels)
 
 
-def labels_of(photos: list[Surveyed], keys: Keys) -> NDArray[np.int64]:
-    numbers = {label: number for number, label in enumerate(keys.classes)}
-    return np.array([numbers[photo.label] for photo in photos], np.int64)
-
-
-class _Run(Callback):
+class _Checkpoints(Callback):
     """Keeps one training's checkpoint, and its time over all attempts."""
 
     def __init__(self, result: Path, title: str, reporter: Reporter) -> None:
@@ -164,16 +159,7 @@ class _Run(Callback):
         replace_private(path, save(tensors | {"seconds": seconds}))
 
 
-def _first_weights(keys: Keys, seed: int, from_scratch: bool) -> Weights:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        plain = plain_weights(
-            find_backbone(keys.backbone), keys.network, pretrained=not from_scratch
-        )
-    return encrypt_model(plain, keys.model_key)
-
-
-def _name(inputs: Sequence[object]) -> str:
+def digest_of(inputs: Sequence[object]) -> str:
     def plainly(value: Any) -> object:
         return [value.sha256, value.label] if isinstance(value, Surveyed) else value.model_dump()
 

@@ -1,8 +1,9 @@
 """For one kind of model: an owner's, the ways to steal it, and models that are innocent."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 
@@ -10,14 +11,13 @@ from veilvit_owner.experiments import disguises
 from veilvit_owner.experiments.inputs import Photos, conventional, seeded_keys
 from veilvit_owner.experiments.resnet import RESNET, Resnet
 from veilvit_owner.experiments.runs import Runs, Trained
-from veilvit_owner.keystore.records import Keys
 from veilvit_owner.method.model_cipher import decrypt_model, encrypt_model
 from veilvit_owner.options import Options
 from veilvit_owner.watermark.mark import Mark
-from veilvit_owner.watermark.registration import CONTROL_PHOTOS, control_recipe
+from veilvit_owner.watermark.registration import CONTROL_PHOTOS
 from veilvit_owner.workflow.export import for_timm
 from veilvit_owner.workflow.pretrained import find_backbone, public_weights
-from veilvit_owner.workflow.recipes import choose_recipe
+from veilvit_owner.workflow.recipes import choose_recipe, from_a_zero_head
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.network import TileNetwork, Weights
 from veilvit_shared.protocol.messages import Recipe
@@ -34,47 +34,42 @@ class Suspect(NamedTuple):
     runs: bool = True  # on the owner's encrypted photos
 
 
+@dataclass
 class Subject:
     """`shares` are disjoint photos of the owner's classes: the owner's, a thief's and others'."""
 
-    def __init__(
-        self,
-        runs: Runs,
-        options: Options | None,
-        shares: list[Photos],
-        other_data: list[Photos],
-        epochs: int | None,
-    ) -> None:
-        """With no `options`, it is the ResNet."""
-        self._runs, self._options, self._epochs = runs, options, epochs
-        self._shares, self._other_data = shares, other_data
-        self.others = [photos.train for photos in (*shares[1:], *other_data)]
-        self.title = f"{options.backbone}, {options.scheme}" if options else "resnet18, plain"
-        self.build: Callable[..., TileNetwork] = build_network if options else Resnet
+    runs: Runs
+    options: Options
+    shares: list[Photos]
+    other_data: list[Photos]
+    epochs: int | None
+
+    build: ClassVar[Callable[..., TileNetwork]] = staticmethod(build_network)
+    high_rate: ClassVar[float] = 5e-4
+
+    @property
+    def title(self) -> str:
+        return f"{self.options.backbone}, {self.options.scheme}"
 
     @cached_property
     def public(self) -> Weights:
-        options = self._options
-        return public_weights(find_backbone(options.backbone) if options else RESNET)
+        return public_weights(find_backbone(self.options.backbone))
 
     @cached_property
     def owner(self) -> Trained:
-        return self._train("the owner's", self._shares[0])
+        return self._train("the owner's", self.shares[0])
 
     @cached_property
     def mark(self) -> Mark:
-        photos = self._shares[0]
+        photos = self.shares[0]
         few = photos._replace(train=photos.train[:CONTROL_PHOTOS], validation=photos.validation[:1])
-        change = control_recipe(self.owner.keys).model_dump(
-            include={"epochs", "batch_size", "seed"}
-        )
-        control = self._train("the control", few, **change)
+        control = self._train("the control", few, epochs=1, seed=1)
         return Mark.make(_weights(self.owner), _weights(control), self.public, seed=0)
 
     def fine_tunes(self) -> Iterator[Suspect]:
         sets = {
-            "other photos of the same classes": self._shares[2:],
-            "other data": self._other_data,
+            "other photos of the same classes": self.shares[2:],
+            "other data": self.other_data,
         }
         for what, each in sets.items():
             for number, photos in enumerate(each, 1):
@@ -82,7 +77,7 @@ class Subject:
                 yield Suspect("innocent", f"Fine-tuned on {what}", weights)
 
     def suspects(self) -> Iterator[Suspect]:
-        own, (photos, new_photos, *_) = _weights(self.owner), self._shares
+        own, (photos, new_photos, *_) = _weights(self.owner), self.shares
         further = partial(self._trained_weights, "further", new_photos, self.owner)
         stolen: dict[str, Callable[[], Weights]] = {
             "The owner's model": own.copy,
@@ -95,13 +90,7 @@ class Subject:
         }
         yield from (Suspect("stolen", kind, weights) for kind, weights in stolen.items())
         yield Suspect("stolen", "With a new head", partial(disguises.with_new_head, own, 7), False)
-        if self._options:
-            keys, other = self.owner.keys, seeded_keys(self._options, photos, 1).cipher.key
-            plain = decrypt_model(own, keys.cipher.key)
-            yield Suspect("stolen", "Decrypted", lambda: for_timm(own, keys)[0], False)
-            yield Suspect(
-                "stolen", "Under another key", partial(encrypt_model, plain, other), False
-            )
+        yield from self._under_other_keys(own)
         layers = {name: self.public[name] for name in self.public if "_embed" not in name}
         yield Suspect("innocent", "The public base", lambda: own | layers)
         yield Suspect("innocent", "Random weights", partial(disguises.randomised, own))
@@ -110,19 +99,24 @@ class Subject:
         reset = own | {name: self.public[name] for name in self.mark.probes}
         network = self.build(self.owner.keys.network, reset)
         start = self.owner._replace(name=f"{self.owner.name} reset", network=network)
-        faster = 5e-4 if self._options else 5 * _RESNET_RATE
         removals: dict[str, Callable[[], Weights]] = {
             "Weights under 0.1 set to zero": partial(disguises.pruned_below, own, 0.1),
             "Pruned by 90%": partial(disguises.pruned, own, 0.9),
             "Noise of 3% added": partial(disguises.noisy, own, 0.03),
             "Noise of 10% added": partial(disguises.noisy, own, 0.1),
-            "Fine-tuned further at a high rate": partial(further, learning_rate=faster),
+            "Fine-tuned further at a high rate": partial(further, learning_rate=self.high_rate),
             "Marked layers reset to the public ones": reset.copy,
             "Reset, then trained on the stolen upload": partial(
                 self._trained_weights, "after a reset", photos, start, seed=2
             ),
         }
         yield from (Suspect("removal", kind, weights) for kind, weights in removals.items())
+
+    def _under_other_keys(self, own: Weights) -> Iterator[Suspect]:
+        keys, other = self.owner.keys, seeded_keys(self.options, self.shares[0], 1).cipher.key
+        plain = decrypt_model(own, keys.cipher.key)
+        yield Suspect("stolen", "Decrypted", lambda: for_timm(own, keys)[0], False)
+        yield Suspect("stolen", "Under another key", partial(encrypt_model, plain, other), False)
 
     def _trained_weights(
         self, title: str, photos: Photos, start: Trained | None = None, **change: object
@@ -133,23 +127,35 @@ class Subject:
         self, title: str, photos: Photos, start: Trained | None = None, **change: object
     ) -> Trained:
         """All share the owner's keys, which can only make the innocent look more like the owner."""
-        own_cut = photos._replace(side=self._shares[0].side)
-        keys = seeded_keys(self._options or Options(scheme="paper"), own_cut)
-        recipe = choose_recipe("default", keys, len(photos.train), self._epochs)
-        if not self._options:
-            keys = conventional(keys, 0, 0)
-            recipe = Recipe(epochs=recipe.epochs, batch_size=16, learning_rate=_RESNET_RATE)
-            start = start or self._public_resnet(keys)
-        # A fitted head alone could win on so few photos, and would leave nothing to compare.
-        trained = {"head_start": "zero", "head_learning_rate": 2e-3}
-        recipe = recipe.model_copy(update=trained | change)
-        title = f"{self.title}: {title}"
-        return self._runs.train(title, keys, recipe, photos, start=start, build=self.build)
+        keys = seeded_keys(self.options, photos._replace(side=self.shares[0].side))
+        recipe = choose_recipe("default", keys, len(photos.train), self.epochs)
+        recipe = from_a_zero_head(recipe, **change)
+        return self.runs.train(f"{self.title}: {title}", keys, recipe, photos, start=start)
 
-    def _public_resnet(self, keys: Keys) -> Trained:
-        classes = keys.network.classes
+
+class ResnetSubject(Subject):
+    """It reads plain tiles, so its `options` only say how they are cut."""
+
+    build, high_rate, title = Resnet, 5 * _RESNET_RATE, "resnet18, plain"
+
+    @cached_property
+    def public(self) -> Weights:
+        return public_weights(RESNET)
+
+    def _under_other_keys(self, own: Weights) -> Iterator[Suspect]:
+        return iter(())
+
+    def _train(
+        self, title: str, photos: Photos, start: Trained | None = None, **change: object
+    ) -> Trained:
+        keys = conventional(seeded_keys(self.options, photos), 0, 0)
+        epochs = choose_recipe("default", keys, len(photos.train), self.epochs).epochs
+        recipe = Recipe(epochs=epochs, batch_size=16, learning_rate=_RESNET_RATE)
+        classes, title = keys.network.classes, f"{self.title}: {title}"
         head = {"head.weight": torch.zeros(classes, 512), "head.bias": torch.zeros(classes)}
-        return Trained(RESNET.name, keys, Resnet(keys.network, self.public | head), 0)
+        start = start or Trained(RESNET.name, keys, Resnet(keys.network, self.public | head), 0)
+        recipe = from_a_zero_head(recipe, **change)
+        return self.runs.train(title, keys, recipe, photos, start=start, build=Resnet)
 
 
 def _weights(model: Trained) -> Weights:

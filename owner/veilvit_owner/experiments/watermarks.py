@@ -12,8 +12,8 @@ from torch import Tensor
 from veilvit_owner.data.duplicates import Surveyed
 from veilvit_owner.experiments.findings import Findings, as_png, machine, new_plot
 from veilvit_owner.experiments.inputs import Photos
-from veilvit_owner.experiments.runs import Runs
-from veilvit_owner.experiments.suspects import Subject, Suspect
+from veilvit_owner.experiments.runs import Runs, digest_of
+from veilvit_owner.experiments.suspects import ResnetSubject, Subject, Suspect
 from veilvit_owner.options import Options
 from veilvit_owner.watermark.bits import MATCH_BELOW, BitKeys
 from veilvit_owner.watermark.record import tensors_hash
@@ -37,9 +37,10 @@ def watermarks(
     runs: Runs,
     photos: Photos,
     other: Photos,
-    models: list[Options | None],
+    models: list[Options],
     innocents: int,
     epochs: int | None,
+    with_resnet: bool = False,
 ) -> Findings:
     """Each model gets `innocents` fine-tunes on `photos`' classes, and as many on `other`."""
     shares = _shared_out(photos, 2 + innocents)
@@ -48,6 +49,8 @@ def watermarks(
         for each in _shared_out(other, innocents)
     ]
     subjects = [Subject(runs, options, shares, other_data, epochs) for options in models]
+    if with_resnet:
+        subjects.append(ResnetSubject(runs, Options(scheme="paper"), shares, other_data, epochs))
     results = {s.title: list(_judged(runs, s, subjects, shares[0])) for s in subjects}
     rows = [row for title, each in results.items() for row in _rows(title, each)]
     notes = [_conclusion(title, each) for title, each in results.items()]
@@ -96,18 +99,12 @@ def _judged(
             tiles = torch.tensor(probes.tiles[np.arange(len(probes.labels))])
         own = _mean_activation(owner.network, tiles)
         published = BitKeys.draw(len(own), np.random.default_rng(0), barely=True).tied_to(own)
-        about = [
-            owner.name,
-            tensors_hash(mark.tensors()),
-            [s.title for s in subjects],
-            len(suspects),
-            photos.test,
-        ]
+        others = [each.train for each in (*subject.shares[1:], *subject.other_data)]
+        titles, marked = [each.title for each in subjects], tensors_hash(mark.tensors())
+        about = digest_of([owner.name, marked, titles, len(suspects), others, photos.test])
         for number, suspect in enumerate(suspects):
             judge = partial(_judge, runs, subject, suspect, (published, tiles), test)
-            yield Result(
-                *runs.once(["suspect", number, suspect.kind, subject.others, *about], judge)
-            )
+            yield Result(*runs.once(["suspect", number, suspect.kind, about], judge))
     random = BitKeys.draw(len(mark.own), np.random.default_rng(1))
     rate = random._replace(bits=mark.keys.bits).bit_error_rate(mark.own)
     yield Result("innocent", "The owner's model, with random keys", rate)

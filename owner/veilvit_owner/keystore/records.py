@@ -1,6 +1,7 @@
 """The two files that the owner keeps for each model."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote, unquote_to_bytes
@@ -33,6 +34,11 @@ class Keys(Message):
     model_key: ModelKey
     cipher: AnyCipher
     classes: list[str] = Field(repr=False)  # in the server's order
+
+    def labels(self, names: Iterable[str]) -> list[int]:
+        """The numbers by which the server knows these classes."""
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        return [numbers[name] for name in names]
 
     @property
     def rotation_name(self) -> str:

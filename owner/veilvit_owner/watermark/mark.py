@@ -43,6 +43,9 @@ class Probes(NamedTuple):
     inputs: Tensor  # (the layer's inputs, probes)
     readings: Tensor  # (the layer's units, probes): the mixes of its units that are read
 
+    def read(self, change: Tensor) -> Tensor:
+        return (self.readings.T @ change @ self.inputs).flatten()
+
 
 class _Reading(NamedTuple):
     """A row for each marked layer, which is zero if the layer was not found."""
@@ -63,11 +66,12 @@ class Mark:
     @classmethod
     def make(cls, model: Tensors, control: Tensors, public: Tensors, seed: int) -> Self:
         random = np.random.default_rng(seed)
-        probes = {}
+        probes, rows = {}, []
         for name in reversed(trained_layers(model, public)):
             change = change_in(model, name, public[name].flatten(1))
             if change is not None:
                 probes[name] = _probes_for(change.matrix, random)
+                rows.append(probes[name].read(change.matrix))
             if len(probes) == MOST_LAYERS:
                 break
         if not probes:
@@ -77,7 +81,7 @@ class Mark:
                 "Add photos, or train again with more --epochs or with --recipe paper.",
             )
         shared = _direction(_read(control, probes, public).activations)
-        activations = _read(model, probes, public).activations
+        activations = torch.stack(rows)
         own = _centred(_direction(activations), shared)
         keys = BitKeys.draw(len(own), random)
         tolerated = keys.margin / -NormalDist().inv_cdf(MATCH_BELOW) * math.sqrt(len(own))
@@ -168,7 +172,7 @@ def _read(model: Tensors, probes: dict[str, Probes], public: Tensors) -> _Readin
     reading = _Reading(torch.zeros(len(probes), PROBES**2), *torch.zeros(2, len(probes)))
     for layer, (name, probe) in enumerate(probes.items()):
         if change := change_in(model, name, public[name].flatten(1)):
-            reading.activations[layer] = (probe.readings.T @ change.matrix @ probe.inputs).flatten()
+            reading.activations[layer] = probe.read(change.matrix)
             reading.kept[layer], reading.noise[layer] = change.kept, change.noise
     return reading
 

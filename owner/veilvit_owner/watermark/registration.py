@@ -1,32 +1,28 @@
 """Making a model's record and its commitment."""
 
 import secrets
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from safetensors.torch import load
 
 from veilvit_owner.data.datasets import LAYOUT_HINT, find_dataset
 from veilvit_owner.data.sampling import Sample, draw_sample
 from veilvit_owner.keystore.home import Home
 from veilvit_owner.keystore.records import Keys
-from veilvit_owner.method.model_cipher import encrypt_model
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.watermark.commitment import Commitment, signing_key
 from veilvit_owner.watermark.mark import Mark
 from veilvit_owner.watermark.record import Header, Record, model_hash, record_digest, tensors_hash
-from veilvit_owner.workflow.export import download
-from veilvit_owner.workflow.pretrained import find_backbone, plain_weights, public_weights
-from veilvit_owner.workflow.recipes import choose_recipe
+from veilvit_owner.workflow.export import trained_weights
+from veilvit_owner.workflow.pretrained import encrypted_backbone, find_backbone, public_weights
+from veilvit_owner.workflow.recipes import choose_recipe, from_a_zero_head
 from veilvit_owner.workflow.remote import Remote
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import replace_private
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.nn.network import Weights
-from veilvit_shared.protocol.messages import Recipe
 from veilvit_shared.training.examples import Examples
 from veilvit_shared.training.loop import FineTuning
 
@@ -46,11 +42,9 @@ def register(
     sample = draw_sample(listed, CONTROL_PHOTOS, keys.cipher.tiling, reporter)
     if len(set(sample.labels)) < 2:
         raise InputError(f"{photos} has photos of fewer than two of {name}'s classes.", LAYOUT_HINT)
-    with tempfile.TemporaryDirectory() as folder:
-        download(remote, name, keys, path := Path(folder, "weights"), decrypt=False)
-        model = load(path.read_bytes())
-    earlier, hashed = home.watermarks(name), model_hash(model)
-    for path in earlier:
+    model = trained_weights(remote, name, keys)
+    hashed = model_hash(model)
+    for path in home.watermarks(name):
         if (record := Record.load(path)).header.model_hash == hashed:
             reporter.note("This model is registered already, and its first record is kept.")
             return _with_commitment_file(path, record)
@@ -71,19 +65,13 @@ def register(
     return _with_commitment_file(path, record)
 
 
-def control_recipe(keys: Keys) -> Recipe:
-    recipe = choose_recipe("default", keys, CONTROL_PHOTOS, epochs=1)
-    return recipe.model_copy(update={"head_start": "zero", "head_learning_rate": 2e-3, "seed": 1})
-
-
 def _control(keys: Keys, sample: Sample) -> Weights:
     """A brief fine-tune on the same photos goes where any fine-tune on them would."""
-    plain = plain_weights(find_backbone(keys.backbone), keys.network)
-    network = build_network(keys.network, encrypt_model(plain, keys.model_key))
-    labels = np.array([keys.classes.index(label) for label in sample.labels])
-    tiles = keys.cipher.encrypt(sample.pixels)
+    network = build_network(keys.network, encrypted_backbone(keys))
+    tiles, labels = keys.cipher.encrypt(sample.pixels), np.array(keys.labels(sample.labels))
     one = Examples(tiles[:1], labels[:1])  # with a single epoch, validation has nothing to choose
-    FineTuning(network, Examples(tiles, labels), one, control_recipe(keys), choose_hardware()).run()
+    recipe = from_a_zero_head(choose_recipe("default", keys, CONTROL_PHOTOS, epochs=1), seed=1)
+    FineTuning(network, Examples(tiles, labels), one, recipe, choose_hardware()).run()
     return network.cpu().state_dict()
 
 

@@ -44,8 +44,10 @@ def verify(
             raise InputError(f"{commitment} is a commitment to another record.", hint)
     suspect = _read_suspect(Path(model_file))
     hashed, found = model_hash(suspect), []
+    backbones = {record.header.backbone for record in loaded.values()}
+    publics = {name: public_weights(find_backbone(name), weight_init="skip") for name in backbones}
     for path, record in loaded.items():
-        public = public_weights(find_backbone(record.header.backbone), weight_init="skip")
+        public = publics[record.header.backbone]
         record.check(public)
         verdict = record.mark.compare(suspect, public)
         found.append(

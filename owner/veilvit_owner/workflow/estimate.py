@@ -14,7 +14,7 @@ from veilvit_owner.data.datasets import Labelled
 from veilvit_owner.data.sampling import draw_sample
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.workflow.pretrained import find_backbone, network_spec, plain_weights
+from veilvit_owner.workflow.pretrained import network_spec, plain_weights
 from veilvit_shared.cipher.base import Cipher
 from veilvit_shared.cipher.paper import Paper
 from veilvit_shared.cipher.tiling import Pixels, Tiling
@@ -89,7 +89,7 @@ class Probe:
     def __init__(self, backbone: str, tiling: Tiling) -> None:
         spec = network_spec(backbone, tiling, classes=2)
         self._hardware = choose_hardware()
-        self._network = build_network(spec, plain_weights(find_backbone(backbone), spec))
+        self._network = build_network(spec, plain_weights(backbone, spec))
         self._network.to(self._hardware.device)
         self._features: list[Tensor] = []
 

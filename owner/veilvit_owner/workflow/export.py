@@ -1,6 +1,7 @@
 """Downloading a trained model, as it is or as weights that plain timm loads."""
 
 import json
+import tempfile
 from pathlib import Path
 
 from safetensors.torch import load, save_file
@@ -14,17 +15,21 @@ from veilvit_shared.nn.architectures import build_network, weights_bytes, weight
 from veilvit_shared.nn.network import Weights
 
 
-def download(
-    remote: Remote, name: str, keys: Keys, out: Path, decrypt: bool, version: int | None = None
-) -> None:
-    with new_private_file(out) as draft:
-        with draft.open("wb") as file:
+def trained_weights(remote: Remote, name: str, keys: Keys, version: int | None = None) -> Weights:
+    """Those of a version, or of the one that is served. They are still encrypted."""
+    with tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder, "weights")).open("wb") as file:
             remote.download_weights(name, version, file, weights_bytes(keys.network))
-        if problem := weights_problem(keys.network, draft):
+        if problem := weights_problem(keys.network, path):
             raise remote.connection.bad_reply(problem)
-        if decrypt:
-            weights, metadata = for_timm(load(draft.read_bytes()), keys)
-            save_file(weights, draft, {name: json.dumps(value) for name, value in metadata.items()})
+        return load(path.read_bytes())
+
+
+def download(remote: Remote, name: str, keys: Keys, out: Path, decrypt: bool) -> None:
+    with new_private_file(out) as draft:
+        weights = trained_weights(remote, name, keys)
+        weights, metadata = for_timm(weights, keys) if decrypt else (weights, {})
+        save_file(weights, draft, {name: json.dumps(value) for name, value in metadata.items()})
 
 
 def for_timm(encrypted: Weights, keys: Keys) -> tuple[Weights, dict[str, object]]:
@@ -32,9 +37,7 @@ def for_timm(encrypted: Weights, keys: Keys) -> tuple[Weights, dict[str, object]
     spec, tiling = keys.network, keys.cipher.tiling
     weights = unfold_normalisation(decrypt_model(encrypted, keys.cipher.key), keys.normalisation)
     classes = sorted(keys.classes)
-    numbers = {name: number for number, name in enumerate(keys.classes)}
-    order = [numbers[name] for name in classes]
-    head = {name: weights[name][order] for name in ("head.weight", "head.bias")}
+    head = {name: weights[name][keys.labels(classes)] for name in ("head.weight", "head.bias")}
     weights, arguments = build_network(spec).for_timm(weights | head)
     arguments = {"model_name": keys.backbone, "num_classes": spec.classes} | arguments
     return weights, {"timm": arguments, "classes": classes, "tiling": tiling.model_dump()}

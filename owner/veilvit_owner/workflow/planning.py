@@ -18,14 +18,9 @@ _SHARD_BYTES = 8 * 2**20  # small enough to be quick to send again
 def plan_shards(
     photos: list[Surveyed], recorded_path: Callable[[Path], Path], keys: Keys
 ) -> list[list[PlannedPhoto]]:
-    numbers = {label: number for number, label in enumerate(keys.classes)}
     planned = [
-        PlannedPhoto(
-            path=spell_path(recorded_path(photo.path)),
-            sha256=photo.sha256,
-            label=numbers[photo.label],
-        )
-        for photo in photos
+        PlannedPhoto(path=spell_path(recorded_path(photo.path)), sha256=photo.sha256, label=label)
+        for photo, label in zip(photos, keys.labels(p.label for p in photos), strict=True)
     ]
     per_shard = _SHARD_BYTES // (keys.network.tiles * keys.network.values)
     return [planned[start : start + per_shard] for start in range(0, len(planned), per_shard)]

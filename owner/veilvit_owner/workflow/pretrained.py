@@ -9,7 +9,8 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 import huggingface_hub
 import timm
 
-from veilvit_owner.keystore.records import Normalisation
+from veilvit_owner.keystore.records import Keys, Normalisation
+from veilvit_owner.method.model_cipher import encrypt_model
 from veilvit_owner.workflow.normalisation import fold_normalisation
 from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.cipher.tiling import Tiling
@@ -54,14 +55,20 @@ def network_spec(backbone: str, tiling: Tiling, classes: int) -> NetworkSpec:
     )
 
 
-def plain_weights(backbone: Backbone, spec: NetworkSpec, *, pretrained: bool = True) -> Weights:
-    """The pretrained weights as a `TileNetwork` takes them, with a blank head, before any key is applied."""
-    arguments = spec.geometry.timm_arguments()
+def encrypted_backbone(keys: Keys, *, pretrained: bool = True) -> Weights:
+    """The model that the owner uploads: the backbone under the model key k_M."""
+    plain = plain_weights(keys.backbone, keys.network, pretrained=pretrained)
+    return encrypt_model(plain, keys.model_key)
+
+
+def plain_weights(backbone: str, spec: NetworkSpec, *, pretrained: bool = True) -> Weights:
+    """A backbone as a `TileNetwork` takes it, with a blank head, before any key is applied."""
+    found, arguments = find_backbone(backbone), spec.geometry.timm_arguments()
     if pretrained:
-        weights = public_weights(backbone, weight_init="skip", **arguments)
+        weights = public_weights(found, weight_init="skip", **arguments)
     else:
         weights = dict(timm.create_model(spec.architecture, **arguments).state_dict())
-    return fold_normalisation(build_network(spec).from_timm(weights), backbone.normalisation)
+    return fold_normalisation(build_network(spec).from_timm(weights), found.normalisation)
 
 
 def public_weights(backbone: Backbone, **arguments: Any) -> Weights:

@@ -75,6 +75,11 @@ def thesis_recipe(epochs: int | None) -> Recipe:
     )
 
 
+def from_a_zero_head(recipe: Recipe, **more: object) -> Recipe:
+    """Its layers are sure to be trained. On a few photos, a fitted head could win alone."""
+    return recipe.model_copy(update={"head_start": "zero", "head_learning_rate": 2e-3} | more)
+
+
 def _batch_size(photos: int) -> int:
     return min(max(photos // 8, 4), 16)  # a few photos must still make several steps
 

@@ -4,8 +4,6 @@ A copy is sent under another name, and the server swaps it in at once. Repeating
 """
 
 import secrets
-import tempfile
-from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError
@@ -17,11 +15,12 @@ from veilvit_owner.keystore.records import Keys
 from veilvit_owner.method.keys import make_keys
 from veilvit_owner.method.model_cipher import decrypt_model, encrypt_model
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.workflow.export import download
+from veilvit_owner.workflow.export import trained_weights
 from veilvit_owner.workflow.remote import Remote
 from veilvit_owner.workflow.upload import send_base_weights
+from veilvit_shared.cipher.paper import scramble_blocks, shuffle_pixels
 from veilvit_shared.errors import ConflictError
-from veilvit_shared.protocol.messages import ACTIVE_STATES, ModelInfo, ModelRequest, Split
+from veilvit_shared.protocol.messages import ACTIVE_STATES, ModelInfo, ModelRequest
 
 
 def rotate(remote: Remote, home: Home, model: ModelInfo, reporter: Reporter) -> None:
@@ -36,16 +35,13 @@ def rotate(remote: Remote, home: Home, model: ModelInfo, reporter: Reporter) -> 
     if not copy.has_weights:
         send_base_weights(remote, copy.name, new, reporter)
     for number in sorted(versions - {v.number for v in copy.versions}):
-        with tempfile.TemporaryDirectory() as folder:
-            download(remote, name, old, path := Path(folder, "weights"), False, number)
-            plain = decrypt_model(torch_files.load(path.read_bytes()), old.cipher.key)
+        plain = decrypt_model(trained_weights(remote, name, old, number), old.cipher.key)
         moved = encrypt_model(plain, new.cipher.key)
         remote.upload(copy.name, f"versions/{number}", torch_files.save(moved))
     missing = sorted(remote.shards(name) - remote.shards(copy.name))
     for done, (split, number) in enumerate(missing, 1):
-        remote.upload_shard(
-            copy.name, split, number, _rekeyed(remote, name, split, number, old, new)
-        )
+        shard = _rekeyed(remote, remote.download_shard(name, split, number), old, new)
+        remote.upload_shard(copy.name, split, number, shard)
         reporter.progress("Moving photos to the new keys", done / len(missing))
     remote.rotate(name, copy.name)
     home.adopt_next_keys(name)
@@ -62,16 +58,16 @@ def _fresh(old: Keys) -> Keys:
     return old.model_copy(update=changes)
 
 
-def _rekeyed(remote: Remote, name: str, split: Split, number: int, old: Keys, new: Keys) -> bytes:
+def _rekeyed(remote: Remote, content: bytes, old: Keys, new: Keys) -> bytes:
     try:
-        shard = numpy_files.load(remote.download_shard(name, split, number))
+        shard = numpy_files.load(content)
         tiles, labels = shard["tiles"], shard["labels"]
     except (SafetensorError, KeyError, TypeError):
         raise remote.connection.bad_reply("it is not a shard") from None
     if tiles.shape[1:] != (old.network.tiles, old.network.values):
         raise remote.connection.bad_reply("its tiles have the wrong shape")
-    before, after = old.cipher.key, new.cipher.key
-    tiles = tiles.take(np.argsort(old.cipher.value_order)[new.cipher.value_order], axis=2)
-    if before.blocks:
-        tiles = tiles.take(np.argsort(before.blocks)[list(after.blocks)], axis=1)
+    before, after = old.cipher, new.cipher
+    tiles = shuffle_pixels(tiles, np.argsort(before.value_order)[after.value_order])
+    if before.one_order:
+        tiles = scramble_blocks(tiles, np.argsort(before.key.blocks)[list(after.key.blocks)])
     return numpy_files.save({"tiles": tiles, "labels": labels})

@@ -14,7 +14,7 @@ from veilvit_owner.workflow.remote import Remote
 from veilvit_shared.cipher.tiling import Pixels
 from veilvit_shared.errors import ConflictError, InputError, PhotoError
 from veilvit_shared.parallel import in_parallel
-from veilvit_shared.photos.reading import read_for
+from veilvit_shared.photos.reading import encrypt_photo
 from veilvit_shared.protocol.messages import ModelInfo, ModelRequest, Split
 
 
@@ -47,7 +47,7 @@ def send_missing(
                 f"{path} has changed or gone since the upload of {name!r} began.",
                 "Put it back, or pass the folder's new place, or start again under another name.",
             )
-        return keys.cipher.encrypt(read_for(keys.cipher.tiling, content)[None])[0]
+        return encrypt_photo(keys.cipher, content)
 
     encrypted = in_parallel(encrypt, (photo for _, _, photos in missing for photo in photos))
 
@@ -77,11 +77,9 @@ def send_base_weights(remote: Remote, name: str, keys: Keys, reporter: Reporter)
     # torch is slow to load, and picking up a finished upload has no need of it.
     from safetensors.torch import save as save_weights
 
-    from veilvit_owner.method.model_cipher import encrypt_model
-    from veilvit_owner.workflow.pretrained import find_backbone, plain_weights
+    from veilvit_owner.workflow.pretrained import encrypted_backbone
 
-    plain = plain_weights(find_backbone(keys.backbone), keys.network)
-    content = save_weights(encrypt_model(plain, keys.model_key))
+    content = save_weights(encrypted_backbone(keys))
     remote.upload(
         name, "weights", content, lambda done: reporter.progress("Sending the model", done)
     )

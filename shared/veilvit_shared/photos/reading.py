@@ -13,6 +13,7 @@ import pillow_heif
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from veilvit_shared.cipher import SCHEMES
+from veilvit_shared.cipher.base import Cipher
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import PhotoError
 from veilvit_shared.parallel import Item, Result, in_parallel
@@ -44,6 +45,11 @@ def read_for(tiling: Tiling, photo: Photo) -> Pixels:
     """A photo as this tiling takes it: (rows, columns, 3)."""
     multiple = SCHEMES[tiling.scheme].crop_multiple(tiling)
     return read_photo_and_side(photo, tiling.image_size, multiple)[0]
+
+
+def encrypt_photo(cipher: Cipher, photo: Photo) -> Pixels:
+    """Exactly what is sent for a photo, in training and in a query: (tiles, values)."""
+    return cipher.encrypt(read_for(cipher.tiling, photo)[None])[0]
 
 
 def read_photo(photo: Photo, size: int) -> Pixels:

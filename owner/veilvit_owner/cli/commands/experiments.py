@@ -111,8 +111,8 @@ def watermark(
 
     Example: veilvit-owner reproduce watermark flowers/ --other-photos cifar10/
     """
-    models: list[Options | None] = [Options(backbone=vit, scheme=scheme) for scheme in SCHEMES]
-    models += [] if only_vit else [Options(backbone="swin_tiny_patch4_window7_224"), None]
+    models = [Options(backbone=vit, scheme=scheme) for scheme in SCHEMES]
+    models += [] if only_vit else [Options(backbone="swin_tiny_patch4_window7_224")]
     with _runs(photos, epochs, train_photos, test_photos, out) as (runs, drawn):
         from veilvit_owner.cli.sample_photos import write_samples
         from veilvit_owner.experiments.inputs import draw_photos
@@ -123,7 +123,7 @@ def watermark(
         other = draw_photos(
             other_photos or out / "samples", train_photos, test_photos, runs.reporter
         )
-        findings = watermarks(runs, drawn, other, models, innocents, epochs)
+        findings = watermarks(runs, drawn, other, models, innocents, epochs, not only_vit)
     _show(findings, out, as_json)
 
 
