@@ -98,6 +98,22 @@ def test_uploads_are_checked_and_leave_nothing_when_refused(server, http, blank)
     assert "not trained yet" in http.get(f"{blank}/weights").json()["error"]
 
 
+def test_refusals_give_no_advice_about_commands(http, blank):
+    """The caller may be a program, or a client who has no such command."""
+    job = {"recipe": {"epochs": 1}, "shards": {"train": 1, "validation": 1}}
+    for reply in (
+        http.get("/v1/models/absent"),
+        http.get("/v2/models/blank/ready"),
+        http.get(f"{blank}/weights?version=7"),
+        http.post(f"{blank}/jobs", json=job),
+        http.post(f"{blank}/rotation", json={"successor": "blank"}),
+        http.delete(f"{blank}/invitations/{'0' * 32}"),
+    ):
+        assert reply.is_client_error
+        assert reply.json()["hint"]
+        assert "veilvit-" not in reply.text
+
+
 def test_metadata_describes_the_tensors(server, invitation):
     with server.http(invitation.token) as invited:
         metadata = invited.get("/v2/models/served").json()

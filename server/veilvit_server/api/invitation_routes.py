@@ -25,9 +25,8 @@ router = APIRouter(prefix="/v1/models/{name}/invitations")
 @router.post("", status_code=201)
 def invite(name: Name, request: InvitationRequest, catalogue: OwnCatalogue) -> IssuedToken:
     with catalogue.writing(name) as (session, model):
-        if (
-            session.scalar(select(func.count()).where(Token.model_id == model.id)) or 0
-        ) >= MAX_INVITATIONS:
+        count = session.scalar(select(func.count()).where(Token.model_id == model.id)) or 0
+        if count >= MAX_INVITATIONS:
             raise QuotaError(f"A model can have {MAX_INVITATIONS:,} invitations.", "Revoke some.")
         token = Token(
             kind="query",
@@ -57,6 +56,6 @@ def revoke(
         if token is None:
             raise NotFoundError(
                 f"Model {name!r} has no invitation {invitation}.",
-                f"`veilvit-owner invitations {name}` lists them.",
+                "Check its id against those listed.",
             )
         session.delete(token)

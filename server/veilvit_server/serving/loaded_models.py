@@ -36,7 +36,7 @@ class LoadedModels:
     def __init__(self, storage: Storage, hardware: Hardware, budget: int) -> None:
         self._storage, self._hardware, self._budget = storage, hardware, budget
         self._loaded: OrderedDict[str, tuple[Runner, int]] = OrderedDict()
-        self._lock, self._loading = threading.Lock(), threading.Lock()
+        self._lock, self._loading = threading.RLock(), threading.Lock()
 
     @property
     def size(self) -> int:
@@ -71,11 +71,12 @@ class LoadedModels:
         if model.serving.precision == "fp32" != model.serving.fastest:
             size += size // 2  # at most, for the glances' own weights
         with self._lock:
-            while self._loaded and size + sum(s for _, s in self._loaded.values()) > self._budget:
+            while self._loaded and size + self.size > self._budget:
                 self._loaded.popitem(last=False)
         try:
             network = build_network(model.spec, load_weights(self._storage, model.file))
-            int8 = load_weights(self._storage, model.int8_file) if model.int8_file else {}
+            usable = self._hardware.int8 and model.int8_file
+            int8 = load_weights(self._storage, usable) if usable else {}
         except FileNotFoundError:
             raise BusyError("The model has just been replaced.", "Try again.") from None
         runner = Runner(network, int8, model.serving, self._hardware)

@@ -66,7 +66,6 @@ class Catalogue:
                 f"This server takes models of up to {self._settings.largest_model_mb:,} MiB.",
                 "Choose a smaller backbone.",
             )
-        network = request.network.model_dump()
         with self.files.database.writing() as session:
             mine = {model.name: model for model in self._all(session)}
             if name not in mine:
@@ -74,9 +73,7 @@ class Catalogue:
                     raise QuotaError(
                         f"You have {len(mine)} models, which is the limit.", "Delete one first."
                     )
-                mine[name] = Model(
-                    owner_id=self._owner_id, name=name, key_id=request.key_id, network=network
-                )
+                mine[name] = Model(owner_id=self._owner_id, name=name, **request.model_dump())
                 session.add(mine[name])
                 session.flush()
             elif ModelRequest.model_validate(mine[name], from_attributes=True) != request:
@@ -104,7 +101,7 @@ class Catalogue:
             if not (whole and model.base_file):
                 raise ConflictError(
                     f"The upload of model {name!r} is not complete.",
-                    f"Finish it with `veilvit-owner train --name {name}`.",
+                    "Send its weights and every shard first.",
                 )
             if request.recipe.frozen_blocks >= NetworkSpec(**model.network).depth:
                 raise RefusedError("The recipe freezes every layer.", "Leave one to train.")
@@ -132,7 +129,7 @@ class Catalogue:
         row = session.execute(_WITH_SERVED_VERSION, {"owner": self._owner_id, "name": name}).first()
         if row is None:
             raise NotFoundError(
-                f"The server has no model {name!r}.", "`veilvit-owner list` shows what it has."
+                f"The server has no model {name!r}.", "Check the name against your models."
             )
         return row[0], row[1]
 

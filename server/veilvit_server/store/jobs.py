@@ -133,8 +133,8 @@ class JobQueue:
         images: int,
     ) -> None:
         """Add a version, serve it and finish the job, all in one step."""
-        file, int8_file = self._reserve(lease, weights), int8 and self._reserve(lease, int8)
-        sources = {file: weights} | ({int8_file: int8} if int8_file and int8 else {})
+        sources = {self._reserve(lease, path): path for path in (weights, int8) if path}
+        file, int8_file, *_ = *sources, None
         with self._files.keeping(sources) as session:
             job = _held(session, lease)
             model = session.get_one(Model, lease.model_id)

@@ -12,8 +12,7 @@ from veilvit_shared.protocol.messages import NetworkSpec
 
 def not_trained(model: Model) -> ConflictError:
     return ConflictError(
-        f"Model {model.name!r} is not trained yet.",
-        f"Its owner can follow it with `veilvit-owner train --name {model.name}`.",
+        f"Model {model.name!r} is not trained yet.", "Wait until its owner has trained it."
     )
 
 
@@ -24,8 +23,7 @@ def find_version(session: Session, model: Model, number: int | None) -> Version:
     version = session.scalar(select(Version).filter_by(model_id=model.id, number=number))
     if version is None:
         raise NotFoundError(
-            f"Model {model.name!r} has no version {number}.",
-            f"`veilvit-owner status {model.name}` lists those that are kept.",
+            f"Model {model.name!r} has no version {number}.", "Choose one of those that are kept."
         )
     return version
 
@@ -42,7 +40,7 @@ def rotate(session: Session, model: Model, successor: Model) -> None:
     if not (is_copy and successor.base_file and model.key_id != successor.key_id):
         raise ConflictError(
             f"Model {successor.name!r} is not a whole copy of {model.name!r} under new keys.",
-            f"Run `veilvit-owner rotate {model.name}` again.",
+            "Send the rest of the copy, and rotate again.",
         )
     for place, row in old.items():
         discard(session, row.file)
