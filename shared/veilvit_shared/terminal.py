@@ -6,6 +6,7 @@ import io
 import os
 import sys
 import unicodedata
+import warnings
 from types import ModuleType
 
 from veilvit_shared.errors import VeilvitError
@@ -27,6 +28,7 @@ def printable(text: str) -> str:
 def run_command(party: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.filterwarnings("ignore", "Image size")  # such a photo is refused in our own words
     try:
         _load_quickly(f"veilvit_{party}.cli").app(prog_name=f"veilvit-{party}")
     except VeilvitError as error:

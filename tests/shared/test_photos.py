@@ -1,6 +1,8 @@
 import io
 import re
 import struct
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -130,11 +132,37 @@ def test_a_large_jpeg_is_read_as_its_lossless_twin():
     assert difference(saved(large, "JPEG", quality=95), large) < 2
 
 
-def test_too_many_pixels_are_refused_from_the_header():
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("side", [16_000, 40_000])
+def test_too_many_pixels_are_refused_from_the_header(side):
     png = saved(Image.new("L", (1, 1)))
-    header = b"IHDR" + struct.pack(">II", 20_000, 20_000) + png[24:29]
+    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
     with pytest.raises(PhotoError, match="250 megapixels"):
         read_photo(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:], 224)
+
+
+def test_a_photo_past_pillows_own_limit_is_read():
+    large = saved(Image.new("L", (14_000, 13_000), 99), "JPEG")
+    assert 2 * Image.MAX_IMAGE_PIXELS < 14_000 * 13_000
+    assert (read_photo(large, 8) == 99).all()
+
+
+def test_the_client_leaves_its_host_as_it_was():
+    host = """
+import os, sys, warnings
+import httpx, numpy, pydantic
+from PIL import Image
+
+def state():
+    return Image.MAX_IMAGE_PIXELS, "HEIF" in Image.OPEN, list(warnings.filters), dict(os.environ)
+
+before = state()
+from veilvit_client import *
+from veilvit_shared.photos.reading import read_photo
+read_photo(sys.argv[1], 8)
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-c", host, Path(__file__).with_name("cat-1.heic")], check=True)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -2,20 +2,17 @@
 
 import re
 import sys
-from pathlib import Path
-from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
+from veilvit_shared.photos.opening import Source, open_image
+
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 # Scanners and cameras often keep 8 or 12 bits in a 16-bit file.
 _WHITES = (255, 4095, 65535)
 _PHOTOMETRIC_TAG, _WHITE_IS_ZERO = 262, 0
-
-
-Source = str | Path | IO[bytes]
 
 
 def in_eight_bits(image: Image.Image, source: Source | None) -> Image.Image:
@@ -51,7 +48,7 @@ def _low_bytes_of_dark_colour(image: Image.Image, source: Source) -> NDArray[np.
     if not found or np.asarray(image)[..., :3].max() > 4095 // 256:
         return None
     swapped = found[1] + _OTHER_BYTE_ORDER[found[2]]
-    with Image.open(source, formats=[str(image.format)]) as again:
+    with open_image(source) as again:
         again.tile = [
             tile._replace(args=(swapped, *rest) if rest else swapped) for tile in again.tile
         ]

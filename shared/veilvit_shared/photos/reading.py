@@ -3,13 +3,10 @@
 import io
 import math
 import struct
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from veilvit_shared.cipher import SCHEMES
@@ -17,12 +14,10 @@ from veilvit_shared.cipher.base import Cipher
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import PhotoError
 from veilvit_shared.parallel import Item, Result, in_parallel
-from veilvit_shared.photos.bit_depth import Source, in_eight_bits
+from veilvit_shared.photos.bit_depth import in_eight_bits
+from veilvit_shared.photos.opening import MAX_PIXELS, Source, open_image
 
-MAX_PIXELS = 250_000_000
 MAX_FILE_BYTES = 2**30
-# Pillow's other decoders include one that runs Ghostscript.
-_FORMATS = ("JPEG", "PNG", "HEIF", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -33,12 +28,7 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-pillow_heif.register_heif_opener()
-# Pillow warns at this size and refuses at twice this size.
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
-Photo = str | Path | bytes | Image.Image | Pixels
+Photo = Source | Image.Image | Pixels
 
 
 def read_for(tiling: Tiling, photo: Photo) -> Pixels:
@@ -64,14 +54,13 @@ def read_photo_and_side(photo: Photo, size: int, multiple: int = 1) -> tuple[Pix
             photo = _from_array(photo)
         if isinstance(photo, Image.Image):
             return _square(photo, getattr(photo, "filename", None), size, multiple), min(photo.size)
-        source = io.BytesIO(photo) if isinstance(photo, bytes) else photo
-        with Image.open(source, formats=_FORMATS) as image:
+        with open_image(photo) as image:
             side = min(image.size)
             if image.format != "HEIF":  # its draft is a thumbnail, which may predate an edit
                 # JPEG decodes quickly at 1/2, 1/4 or 1/8; the margin keeps the resize in charge.
                 image.draft(None, (math.ceil(1.5 * size),) * 2)
-            return _square(image, source, size, multiple), side
-    except Image.DecompressionBombError:
+            return _square(image, photo, size, multiple), side
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         cause = f"It has more than {MAX_PIXELS // 10**6} megapixels."
         raise PhotoError(cause, "Save a smaller copy.") from None
     except UnidentifiedImageError:
