@@ -18,7 +18,7 @@ from veilvit_client.output import Format, lines
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.files import refuse_existing, write_private
 from veilvit_shared.photos.finding import NOT_A_PHOTO, find_files, is_photo
-from veilvit_shared.terminal import printable
+from veilvit_shared.terminal import abridged, printable
 
 app = typer.Typer(
     help="Query a veilvit model. Photos are encrypted on this machine.",
@@ -129,9 +129,9 @@ def _files(paths: list[Path]) -> Iterator[Path]:
     for path in paths:
         found = list(find_files(path)) if path.is_dir() else []
         files = [file for file in found if is_photo(file.name)] if path.is_dir() else [path]
-        if others := [file for file in found if not is_photo(file.name)]:
-            more = f" The same goes for {len(others) - 1} more." * (len(others) > 1)
-            print(printable(f"Skipped {others[0]}: {NOT_A_PHOTO}{more}"), file=sys.stderr)
+        others = (file for file in found if not is_photo(file.name))
+        for line in abridged([f"Skipped {f}: {NOT_A_PHOTO}" for f in others]):
+            print(printable(line), file=sys.stderr)
         if not files:
             raise InputError(f"There are no photos in {path}.", "Check the folder's name.")
         yield from files

@@ -13,6 +13,7 @@ from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.preparation import choose
 from veilvit_shared.nn.architectures import weights_bytes
 from veilvit_shared.photos.pictures import sheet
+from veilvit_shared.terminal import abridged
 
 _PICTURE_ROWS = 4
 
@@ -20,7 +21,8 @@ _PICTURE_ROWS = 4
 @dataclass(frozen=True)
 class DryRun:
     counts: dict[str, dict[str, int]]  # by class, then by split
-    problems: list[str]
+    problems: list[str]  # with three examples of each kind
+    all_problems: list[str]
     upload_bytes: int
     picture: Image.Image
 
@@ -28,10 +30,15 @@ class DryRun:
 class _Recorder(Reporter):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self.warnings: list[str] = []
+        self.shown: list[str] = []
+        self.all: list[str] = []
 
     def warn(self, text: str) -> None:
-        self.warnings.append(text)
+        self.warn_of_each([text])
+
+    def warn_of_each(self, texts: list[str]) -> None:
+        self.shown += abridged(texts)
+        self.all += texts
 
     def progress(self, task: str, fraction: float, seconds_left: float | None = None) -> None:
         self._reporter.progress(task, fraction, seconds_left)
@@ -56,7 +63,8 @@ def dry_run(
     columns = {"Photo": shown, "Sent": tiling.paste(encrypted), "With the key recovered": recovered}
     return DryRun(
         counts={c: {split: size[c] for split, size in sizes.items()} for c in sorted(keys.classes)},
-        problems=recorder.warnings,
+        problems=recorder.shown,
+        all_problems=recorder.all,
         upload_bytes=weights_bytes(keys.network) + sent * tiling.tiles * tiling.values,
         picture=sheet({title: list(pictures) for title, pictures in columns.items()}),
     )

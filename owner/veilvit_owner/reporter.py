@@ -2,7 +2,8 @@
 
 import logging
 
-_WARNINGS_OF_A_KIND = 20
+from veilvit_shared.terminal import abridged
+
 _log = logging.getLogger("veilvit.owner")
 
 
@@ -10,16 +11,17 @@ class Reporter:
     """Logs notes and warnings, and ignores progress. Subclass it to show them your own way."""
 
     def note(self, text: str) -> None:
+        """Receives `text` on how the work goes."""
         _log.info(text)
 
     def warn(self, text: str) -> None:
+        """Receives `text` on a problem that does not stop the work."""
         _log.warning(text)
 
     def warn_of_each(self, texts: list[str]) -> None:
-        for text in texts[:_WARNINGS_OF_A_KIND]:
+        """`texts` of one kind. Three are passed on to `warn`, with a count of the rest."""
+        for text in abridged(texts):
             self.warn(text)
-        if len(texts) > _WARNINGS_OF_A_KIND:
-            self.warn(f"And {len(texts) - _WARNINGS_OF_A_KIND} more like those.")
 
     def progress(self, task: str, fraction: float, seconds_left: float | None = None) -> None:
-        pass
+        """Receives the `fraction` of a `task` that is done, and `seconds_left` if known."""

@@ -11,6 +11,7 @@ from types import ModuleType
 
 from veilvit_shared.errors import VeilvitError
 
+_EXAMPLES = 3
 _UNPRINTABLE = ("Cc", "Cs", "Zl", "Zp")
 _DIRECTION_CONTROLS = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
 
@@ -23,6 +24,12 @@ def printable(text: str) -> str:
         else char
         for char in text
     )
+
+
+def abridged(texts: list[str]) -> list[str]:
+    """Three examples of a message that repeats, and a count of the rest."""
+    rest = len(texts) - _EXAMPLES
+    return [*texts[:_EXAMPLES], f"And {rest:,} more like these."] if rest > 0 else texts
 
 
 def run_command(party: str) -> None:

@@ -31,8 +31,8 @@ def test_flat_folders_with_subfolders_and_clutter(tmp_path):
     assert labels(tmp_path, *paths, "loose.jpg", "c/1.raw", "veilvit-audit/audit.png") == {
         "train": ["a", "a", "b"]
     }
-    strays = [text.partition(":")[0] for text in find_dataset(tmp_path).passed_over]
-    assert strays == [str(tmp_path / "loose.jpg"), str(tmp_path / "c")]
+    strays = [place for place, _ in find_dataset(tmp_path).passed_over]
+    assert strays == [tmp_path / "loose.jpg", tmp_path / "c"]
 
 
 def test_splits_in_any_case_inside_an_unpacked_archive(tmp_path):
@@ -105,6 +105,8 @@ def test_a_dry_run_names_the_problems_and_needs_no_server(tmp_path):
     (root / "TEST" / "small").mkdir(parents=True)
     Image.open(next(root.glob("Train/small/*"))).resize((200, 188)).save(root / "TEST/small/a.png")
     (root / "Train" / "small" / "notes.jpg").write_text("no photo")
+    for number in range(20):
+        (root / "Train" / "small" / f"{number}.txt").touch()
     cli = Party("owner", tmp_path)
     result = cli.json("train", root, "--dry-run", "--scheme=paper", f"--backbone={TINY}")
     assert result["classes"] == {
@@ -116,8 +118,11 @@ def test_a_dry_run_names_the_problems_and_needs_no_server(tmp_path):
         "across splits.*a.png",
         "Tiny.*small",
         "lopsided",
+        "And 17 more",
     ):
         assert any(re.search(problem, text) for text in result["problems"]), problem
+    named = [sum(".txt" in text for text in result[key]) for key in ("problems", "all_problems")]
+    assert named == [3, 20]
     assert result["upload_bytes"] == pytest.approx(22.1e6 + 24 * 150_528, rel=0.05)
     assert Image.open(tmp_path / result["picture"]).width > 3 * 224
 
@@ -143,5 +148,5 @@ def test_bins_are_ignored_and_other_files_are_named(tmp_path):
         "$RECYCLE.BIN/3.jpg",
     )
     assert labels(tmp_path, *paths) == {"train": ["a", "b"]}
-    [named] = find_dataset(tmp_path).passed_over
-    assert "2.dng: its name" in named
+    [(place, reason)] = find_dataset(tmp_path).passed_over
+    assert (place.name, reason[:8]) == ("2.dng", "its name")

@@ -76,7 +76,7 @@ def test_an_ambiguous_table_is_explained(read, content, cause):
 def test_splits_and_rows_that_are_left_out(read):
     found = read("file,label,Split\nimg/b.png,a,Valid\nimg/c.png,,train\nTotal,2,\n")
     assert found == {"validation": [("img/b.png", "a")]}
-    assert [text.partition(", ")[2] for text in read.passed_over] == [
+    assert [f"{place[-6:]}: {reason}" for place, reason in read.passed_over] == [
         "line 3: it names no label.",
         "line 4: it names no photo in a known format.",
     ]

@@ -30,10 +30,12 @@ class Labelled(NamedTuple):
 class Dataset:
     source: Path
     splits: dict[str, list[Labelled]]  # a flat folder is all "train"
-    passed_over: list[str]  # each with its reason
+    passed_over: list[tuple[Path | str, str]]  # a file or a line, and the reason
 
     def report_passed_over(self, reporter: Reporter) -> None:
-        reporter.warn_of_each([f"Left out {what}" for what in self.passed_over])
+        for reason in dict.fromkeys(why for _, why in self.passed_over):
+            places = (place for place, why in self.passed_over if why == reason)
+            reporter.warn_of_each([f"Left out {place}: {reason}" for place in places])
 
     def for_training(self) -> tuple[list[Labelled], list[Labelled]]:
         """Training photos, and validation photos where the folder has its own."""
@@ -101,12 +103,14 @@ def readable(
     reporter: Reporter,
 ) -> Iterator[tuple[Labelled, Result]]:
     """Each photo with its result, reporting progress and those that could not be read."""
+    unreadable = []
     for done, (photo, result) in enumerate(zip(photos, results, strict=True), 1):
         if isinstance(result, PhotoError):
-            reporter.warn(f"Left out {photo.path}: {result.message}")
+            unreadable.append(f"Left out {photo.path}: {result.message}")
         else:
             yield photo, result
         reporter.progress(task, done / len(photos))
+    reporter.warn_of_each(unreadable)
 
 
 def _is_table(source: Path) -> bool:
@@ -120,7 +124,7 @@ def _from_table(table: Path) -> Dataset:
         place = f"{table}, line {entry.line}"
         if not (entry.path and entry.label):
             lack = "label" if entry.path else "photo in a known format"
-            dataset.passed_over.append(f"{place}: it names no {lack}.")
+            dataset.passed_over.append((place, f"it names no {lack}."))
             continue
         split = SPLIT_NAMES.get(entry.split.lower() or "train")
         if split is None:
@@ -138,25 +142,25 @@ def _from_table(table: Path) -> Dataset:
 
 def _from_folders(source: Path) -> Dataset:
     root = _unwrapped(source)
-    passed_over: list[str] = []
+    passed_over: list[tuple[Path | str, str]] = []
     parents, folders = [("train", root)], photo_files.folders(root)
     if _has_splits(folders):
         parents = [(SPLIT_NAMES[f.name.lower()], f) for f in folders if _is_split(f)]
-        passed_over += (f"{f}: it is not a split." for f in folders if not _is_split(f))
+        passed_over += ((f, "it is not a split.") for f in folders if not _is_split(f))
     else:
         _refuse_misplaced_splits(root, folders)
     splits: dict[str, list[Labelled]] = {}
     for split, parent in parents:
         passed_over += (
-            f"{path}: it is in no class folder." for path in photo_files.photos_in(parent)
+            (path, "it is in no class folder.") for path in photo_files.photos_in(parent)
         )
         for folder in photo_files.folders(parent):
             label, files = _class_name(folder), list(photo_files.files_under(folder))
             if photos := [Labelled(path, label) for path in files if is_photo(path.name)]:
                 splits.setdefault(split, []).extend(photos)
-                passed_over += (f"{p}: {NOT_A_PHOTO}" for p in files if not is_photo(p.name))
+                passed_over += ((p, NOT_A_PHOTO) for p in files if not is_photo(p.name))
             else:
-                passed_over.append(f"{folder}: it holds no photos in a known format.")
+                passed_over.append((folder, "it holds no photos in a known format."))
     return Dataset(source, splits, passed_over)
 
 

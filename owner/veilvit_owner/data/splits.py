@@ -118,7 +118,7 @@ def _report_classes(selection: Selection, tested: set[str], reporter: Reporter) 
     if tiny := sorted(label for label, size in sizes.items() if size < _TINY_CLASS):
         reporter.warn(
             f"Tiny classes, with under {_TINY_CLASS} training photos, are learned poorly: "
-            f"{', '.join(tiny[:10])}{' and more' * (len(tiny) > 10)}."
+            f"{', '.join(tiny[:3])}{f' and {len(tiny) - 3} more' * (len(tiny) > 3)}."
         )
     if most >= _LOPSIDED * fewest:
         reporter.warn(
@@ -134,5 +134,6 @@ def _report_classes(selection: Selection, tested: set[str], reporter: Reporter) 
             for alike in spellings.values()
             if len(alike) > 1
         ]
-        + [f"Class {label!r} has only test photos." for label in sorted(tested - set(sizes))]
     )
+    untaught = sorted(tested - set(sizes))
+    reporter.warn_of_each([f"Class {label!r} has only test photos." for label in untaught])

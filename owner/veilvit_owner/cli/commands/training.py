@@ -137,6 +137,7 @@ def _dry_run(photos: Path | None, options: Options | None, as_json: bool) -> Non
     summary = {
         "classes": result.counts,
         "problems": result.problems,
+        "all_problems": result.all_problems,
         "upload_bytes": result.upload_bytes,
         "picture": str(_DRY_RUN_PICTURE),
     }
