@@ -1,8 +1,9 @@
 """The choices that are fixed when a model's keys are made."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Self
+from typing import Any, Self
 
 from veilvit_owner.keystore.records import Keys, Plan
 from veilvit_owner.method.keys import can_fix
@@ -73,13 +74,19 @@ class Options:
     def tiling(self, photo_side: float = math.inf) -> Tiling:
         return SCHEMES[self.scheme].tiling_for(self.geometry, photo_side)
 
-    def differences(self, keys: Keys, plan: Plan) -> list[str]:
-        """The options that a model was made with, where they are not these."""
-        made_with = asdict(self.of(keys, plan))
-        if self.backbone == keys.network.architecture:
-            del made_with["backbone"]
-        asked = asdict(self) | {"patch_size": self.geometry.patch}
-        return [f"{name} {value}" for name, value in made_with.items() if asked[name] != value]
+
+# A mapping names only some options, so a model that is picked up keeps its own for the rest.
+Asked = Options | Mapping[str, Any]
+
+
+def differences(asked: Asked, keys: Keys, plan: Plan) -> list[str]:
+    """The options that a model was made with, where others are asked for."""
+    if isinstance(asked, Options):
+        asked = asdict(asked) | {"patch_size": asked.geometry.patch}
+    made_with = asdict(Options.of(keys, plan))
+    if asked.get("backbone") == keys.network.architecture:
+        del made_with["backbone"]
+    return [f"{name} {own}" for name, own in made_with.items() if asked.get(name, own) != own]
 
 
 def _check_fixed(flag: str, fixed: int, size: int) -> None:

@@ -11,7 +11,7 @@ from veilvit_client import Client
 from veilvit_owner.data.datasets import classes_of, contents_digest, find_dataset, root_of
 from veilvit_owner.keystore.home import Home
 from veilvit_owner.keystore.records import Keys, RecipeName, parse_path
-from veilvit_owner.options import Options
+from veilvit_owner.options import Asked, Options, differences
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.settings import Settings
 from veilvit_owner.workflow.evaluation import Evaluation, evaluate
@@ -75,14 +75,15 @@ class Owner:
         photos: str | Path | None = None,
         *,
         name: str,
-        options: Options | None = None,
+        options: Asked | None = None,
         epochs: int | None = None,
         recipe: RecipeName | None = None,
     ) -> ModelInfo:
         """Make and save keys, then encrypt and send the model and photos. Repeat it to resume."""
         check_training(epochs, recipe)
         if photos is not None and not self.home.has(name):
-            self._prepare(Path(photos), name, options or Options(), epochs, recipe or "default")
+            chosen = options if isinstance(options, Options) else Options(**options or {})
+            self._prepare(Path(photos), name, chosen, epochs, recipe or "default")
         else:
             self._check_same_request(photos, name, options)
             self._finish_rotation(name)
@@ -118,7 +119,7 @@ class Owner:
         photos: str | Path | None = None,
         *,
         name: str,
-        options: Options | None = None,
+        options: Asked | None = None,
         epochs: int | None = None,
         recipe: RecipeName | None = None,
         detach: bool = False,
@@ -137,7 +138,8 @@ class Owner:
             is_current = epochs == job.recipe.epochs
         if not is_current or info.state in ("failed", "cancelled"):
             count = sum(map(len, plan.shards["train"]))
-            chosen = choose_recipe(recipe, keys, count, epochs or plan.epochs)
+            planned = plan.epochs if recipe == plan.recipe else None  # they suit no other recipe
+            chosen = choose_recipe(recipe, keys, count, epochs or planned)
             info = self._remote.start_job(name, JobRequest(recipe=chosen, shards=shards))
         try:
             return info if detach else self._follow(name)
@@ -281,15 +283,14 @@ class Owner:
         self._reporter.note(f"Keys saved in {self.home.folder(name)}. Back them up.")
 
     def _check_same_request(
-        self, photos: str | Path | None, name: str, options: Options | None
+        self, photos: str | Path | None, name: str, options: Asked | None
     ) -> None:
         keys, plan = self.home.keys(name), self.home.plan(name)
         hint = (
             f"Keys are never overwritten: pick it up with `veilvit-owner train --name {name}`, "
             "choose another name, or delete it first."
         )
-        if options and (differences := options.differences(keys, plan)):
-            made_with = ", ".join(differences)
+        if options and (made_with := ", ".join(differences(options, keys, plan))):
             raise InputError(f"Model {name!r} exists with other options ({made_with}).", hint)
         if photos and contents_digest(find_dataset(Path(photos))) not in plan.contents:
             hint = (

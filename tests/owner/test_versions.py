@@ -116,7 +116,21 @@ def test_another_recipe_makes_another_version_and_is_remembered(owner, photos):
     owner.upload(photos, name="recipes", options=options, epochs=1, recipe="paper")
     first = owner.train(name="recipes")
     assert (first.job.recipe.momentum, first.job.recipe.batch_size) == (0.9, 64)
-    second = owner.train(name="recipes", recipe="default")
+    second = owner.train(name="recipes", recipe="default", epochs=1)
     assert (second.job.recipe.momentum, second.served_version) == (None, 2)
     assert owner.train(name="recipes").served_version == 2
     owner.delete("recipes")
+
+
+def test_picking_a_model_up_compares_only_the_flags_given(owner, server, photos, tmp_path):
+    options = Options(backbone=TINY, scheme="paper", fixed_blocks=4, patch_size=32)
+    owner.upload(photos, name="picked", options=options, epochs=1)
+    home = owner.home.folder("picked").parents[1]
+    cli = Party("owner", tmp_path, server=server.url, token=server.token, home=home)
+    for flag in (f"--backbone={TINY}", "--fixed-blocks=4"):
+        assert cli.json("train", "--name=picked", flag)["served_version"] == 1
+    assert "other options (scheme paper)" in cli.error("train", "--name=picked", "--scheme=mosaic")
+    # The first run's one epoch was meant for the default recipe.
+    model = cli.json("train", "--name=picked", "--recipe=paper", "--detach")
+    assert model["job"]["recipe"]["epochs"] == 50
+    owner.delete("picked")

@@ -14,7 +14,6 @@ import typer
 from veilvit_owner.cli.display import TerminalReporter
 from veilvit_owner.keystore.home import Home
 from veilvit_owner.keystore.records import RecipeName
-from veilvit_owner.options import Options
 from veilvit_owner.owner import Owner
 from veilvit_owner.settings import Settings
 from veilvit_shared.cipher.tiling import Scheme
@@ -97,10 +96,8 @@ def _options(
     patch_size: Annotated[
         int | None, typer.Option(help="`sweep` recommends one.", show_default="the backbone's")
     ] = None,
-) -> Options | None:
-    """None if no flag was given, so that a model that is picked up keeps its own options."""
-    chosen = {name: value for name, value in locals().items() if value is not None}
-    return Options(**chosen) if chosen else None
+) -> dict[str, Any]:
+    return {name: value for name, value in locals().items() if value is not None}
 
 
 _GROUPS: dict[str, Callable[..., object]] = {

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,7 +13,7 @@ from veilvit_owner.options import Options
 
 
 def audit(
-    options: Options | None,
+    options: dict[str, Any],
     photos: flags.Photos,
     full: Annotated[bool, typer.Option("--full", help="Attack more photos, for longer.")] = False,
     out: Annotated[Path, typer.Option(help="Folder for the report.")] = Path("veilvit-audit"),
@@ -28,7 +28,7 @@ def audit(
 
     out.mkdir(parents=True, exist_ok=True)  # a bad path must fail before the work, not after
     with TerminalReporter() as reporter:
-        result = run.audit(photos, options, full=full, reporter=reporter)
+        result = run.audit(photos, Options(**options), full=full, reporter=reporter)
     saved = audit_report.save_audit(result, out)
     if not as_json:
         print_table(audit_report.ATTACK_HEADER, audit_report.attack_rows(result))

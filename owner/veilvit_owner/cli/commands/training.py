@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,7 +22,7 @@ _DRY_RUN_PICTURE = Path("veilvit-dry-run.png")
 
 def train(
     connect: Connect,
-    options: Options | None,
+    options: dict[str, Any],
     photos: flags.MaybePhotos = None,
     name: Annotated[str | None, typer.Option(help="The model's name. The server sees it.")] = None,
     epochs: flags.Epochs = None,
@@ -52,7 +52,7 @@ def train(
 
 def upload(
     connect: Connect,
-    options: Options | None,
+    options: dict[str, Any],
     photos: flags.Photos,
     name: flags.Name,
     epochs: flags.Epochs = None,
@@ -121,13 +121,13 @@ def _show_trained(model: ModelInfo, as_json: bool) -> None:
         show_model(model, as_json, f"Follow it with: veilvit-owner train --name {name}")
 
 
-def _dry_run(photos: Path | None, options: Options | None, as_json: bool) -> None:
+def _dry_run(photos: Path | None, options: dict[str, Any], as_json: bool) -> None:
     if photos is None:
         raise InputError("A dry run needs photos.", "Give their folder, zip or CSV.")
     from veilvit_owner.dry_run import dry_run
 
     with TerminalReporter() as reporter:
-        result = dry_run(photos, options, reporter)
+        result = dry_run(photos, Options(**options), reporter)
     replace_private(_DRY_RUN_PICTURE, png(result.picture))
     if not as_json:
         rows = ((label, *sizes.values()) for label, sizes in result.counts.items())
