@@ -15,25 +15,21 @@ from safetensors.numpy import save
 
 from veilvit_client.client import Client, Prediction
 from veilvit_client.output import Format, lines
+from veilvit_shared.commands import App
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.files import refuse_existing, write_private
 from veilvit_shared.photos.finding import NOT_A_PHOTO, find_files, is_photo
 from veilvit_shared.terminal import abridged, printable
 
-app = typer.Typer(
-    help="Query a veilvit model. Photos are encrypted on this machine.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = App("Query a veilvit model. Photos are encrypted on this machine.")
 
 Photos = Annotated[list[Path], typer.Argument(help="Photos, or folders of them.")]
-Invite = Annotated[Path, typer.Option(help="The file from `veilvit-owner invite`.")]
+Invite = Annotated[Path, typer.Option(metavar="FILE", help="The invitation from the owner.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AllowHttp = Annotated[
     bool,
     typer.Option(
-        "--allow-http", envvar="VEILVIT_ALLOW_HTTP", help="Allow plain HTTP beyond loopback."
+        "--allow-http", envvar="VEILVIT_ALLOW_HTTP", help="Allow plain HTTP to another machine."
     ),
 ]
 _FILES_FOR_A_BAR = 20
@@ -43,12 +39,14 @@ _FILES_FOR_A_BAR = 20
 def predict(
     photos: Photos,
     invite: Invite,
-    top: Annotated[int, typer.Option(min=1, help="How many classes to show.")] = 3,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="How many classes to show.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     allow_http: AllowHttp = False,
 ) -> None:
-    """Classify photos, a line each. The exit status is 1 if any could not be read.
+    """Classify photos, and print a line for each.
+
+    The exit status is 1 if any photo could not be read.
 
     Example: veilvit-client predict --invite flowers.invite rose.jpg holiday/ --csv > answers.csv
     """
@@ -75,8 +73,8 @@ def predict(
 @app.command()
 def ui(
     invite: Invite,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 0,
-    browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 0,
+    browser: Annotated[bool, typer.Option(help="Whether to open a browser.")] = True,
     allow_http: AllowHttp = False,
 ) -> None:
     """Open a local page that shows each photo beside what was sent, and the answer.
@@ -102,7 +100,7 @@ def ui(
 def encrypt(
     photos: Photos,
     invite: Invite,
-    out: Annotated[Path, typer.Option(help="The safetensors file to write.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The safetensors file to write.")],
     as_json: AsJson = False,
 ) -> None:
     """Save what would be sent, as the tensor "tiles". Nothing is sent.

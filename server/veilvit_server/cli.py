@@ -6,6 +6,7 @@ import signal
 import socket
 import ssl
 from contextlib import closing, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -19,34 +20,28 @@ from veilvit_server.store import owners
 from veilvit_server.store.database import Database
 from veilvit_server.store.files import Files
 from veilvit_server.worker.supervisor import stop_with_parent, supervised_trainer
+from veilvit_shared.commands import App
 from veilvit_shared.errors import InputError, VeilvitError, first_problem
 
-app = typer.Typer(
-    help="Fine-tune and serve encrypted models, without ever holding a key.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = App("Fine-tune and serve encrypted models, without ever holding a key.")
 _GRACE_SECONDS = 20
 _log = logging.getLogger("veilvit.server")
 
-Data = Annotated[
-    Path | None,
-    typer.Option(
-        help="Folder for the database and files (VEILVIT_DATA).", show_default="veilvit-data"
-    ),
-]
+_pem = partial(typer.Option, exists=True, metavar="FILE")
+_DATA = "The folder for the database and files. The default is $VEILVIT_DATA, or veilvit-data."
+
+Data = Annotated[Path | None, typer.Option(metavar="FOLDER", help=_DATA)]
 OwnerName = Annotated[str, typer.Argument(help="The owner's name.")]
 
 
 @app.command()
 def serve(
-    host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8420,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8420,
     data: Data = None,
-    tls_cert: Annotated[Path | None, typer.Option(exists=True, help="Certificate, as PEM.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(exists=True, help="Its private key.")] = None,
-    trainer: Annotated[bool, typer.Option(help="Run a trainer beside the API.")] = True,
+    tls_cert: Annotated[Path | None, _pem(help="The TLS certificate, as PEM.")] = None,
+    tls_key: Annotated[Path | None, _pem(help="Its private key.")] = None,
+    trainer: Annotated[bool, typer.Option(help="Whether to run a trainer too.")] = True,
 ) -> None:
     """Run the API and one trainer.
 
@@ -87,7 +82,9 @@ def serve(
 def worker(
     data: Data = None, supervised: Annotated[bool, typer.Option(hidden=True)] = False
 ) -> None:
-    """Run one more trainer, with the same settings as `serve`. Under torchrun, a group of them.
+    """Run one more trainer, with the same settings as `serve`.
+
+    Under torchrun, several processes share each job.
 
     Example: torchrun --nproc-per-node gpu --max-restarts 1000 -m veilvit_server worker
     """

@@ -12,6 +12,7 @@ from types import ModuleType
 from veilvit_shared.errors import VeilvitError
 
 _EXAMPLES = 3
+_OWN_EXTRAS = {"art": "experiments"}
 _UNPRINTABLE = ("Cc", "Cs", "Zl", "Zp")
 _DIRECTION_CONTROLS = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
 
@@ -41,9 +42,10 @@ def run_command(party: str) -> None:
     except VeilvitError as error:
         sys.exit(f"Error: {printable(str(error))}")
     except ModuleNotFoundError as error:
+        extra = _OWN_EXTRAS.get(str(error.name).partition(".")[0], party)
         sys.exit(
             f"Error: veilvit-{party} needs {error.name}, which is not installed. "
-            f'Install the extra, in a clone of veilvit: pip install ".[{party}]"'
+            f'Install the extra, in a clone of veilvit: pip install ".[{extra}]"'
         )
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""

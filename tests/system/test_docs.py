@@ -5,9 +5,11 @@ import re
 import shlex
 import signal
 from contextlib import ExitStack
+from importlib.metadata import version
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
 from parties import ROOT, TINY, Party, Server, write_photos
 from veilvit_client.cli import app as client_app
@@ -60,16 +62,32 @@ def test_the_readmes_commands(tmp_path):
     assert "validation photos" in (tmp_path / "flowers-report.html").read_text()
 
 
-@pytest.mark.parametrize("app", [owner_app, client_app, server_app])
-def test_every_command_has_an_example_with_real_flags(app):
+def commands_of(app):
     commands = dict(typer.main.get_command(app).commands)
     for name in [name for name, command in commands.items() if hasattr(command, "commands")]:
         commands |= {f"{name} {inner}": each for inner, each in commands.pop(name).commands.items()}
-    for name, command in commands.items():
+    return commands
+
+
+@pytest.mark.parametrize("app", [owner_app, client_app, server_app])
+def test_every_command_has_an_example_with_real_flags(app):
+    for name, command in commands_of(app).items():
         examples = re.findall(rf"Example: .*veilvit\S+ {name}\b(.*)", command.help)
         assert examples, name
         flags = {flag for parameter in command.params for flag in parameter.opts}
         assert set(re.findall(r"--[\w-]+", " ".join(examples))) <= flags, name
+
+
+@pytest.mark.parametrize("app", [owner_app, client_app, server_app])
+def test_help_shows_no_python_and_version_is_the_packages(app):
+    def shown(*arguments):
+        result = CliRunner().invoke(app, arguments)
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    assert shown("--version") == f"veilvit {version('veilvit')}\n"
+    for name in ("", *commands_of(app)):
+        assert not re.search(r"[<>]\w|\[default|\bNone\b", shown(*name.split(), "--help")), name
 
 
 def test_links_between_the_pages_lead_somewhere():

@@ -1,54 +1,32 @@
-"""The `veilvit-owner` command."""
+"""The `veilvit-owner` command: a thin shell over the Python API."""
 
-import typer
+from collections.abc import Callable
 
-from veilvit_owner.cli.commands import experiments, keys, local, models, training, watermarks
-from veilvit_owner.cli.flags import with_groups
+from veilvit_owner.cli import experiments, keys, local, models, training, watermarks
+from veilvit_owner.cli.display import Output
+from veilvit_owner.cli.flags import as_command
+from veilvit_shared.commands import App
 
-app = typer.Typer(
-    help="Have an untrusted server fine-tune and serve an image classifier.\n\n"
-    "Example: veilvit-owner train photos/ --name flowers",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
+
+def _add(group: App, panel: str | None, *functions: Callable[..., Output]) -> None:
+    for function in functions:
+        name = function.__name__.removesuffix("_models").replace("_", "-")
+        group.command(name, rich_help_panel=panel)(as_command(function))
+
+
+app = App(
+    "Have an untrusted server fine-tune and serve an image classifier.\n\n"
+    "Example: veilvit-owner train photos/ --name flowers"
 )
+_add(app, "Everyday commands", local.demo, local.audit, training.train, training.add, keys.invite)
+_add(app, "Everyday commands", models.list_models, models.status, models.evaluate, models.report)
+_add(app, "Managing a model", training.upload, training.cancel, models.download, models.rollback)
+_add(app, "Managing a model", models.delete)
+_add(app, "Access and ownership", keys.invitations, keys.revoke, keys.rotate, keys.export_keys)
+_add(app, "Access and ownership", keys.import_keys)
+_add(app, "Research", local.samples, experiments.sweep)
 
-for panel, commands in {
-    "Training": (training.train, training.upload, training.add, training.cancel),
-    "Models": (
-        models.list_models,
-        models.status,
-        models.evaluate,
-        models.report,
-        models.download,
-        models.rollback,
-        models.delete,
-    ),
-    "Invitations and keys": (
-        keys.invite,
-        keys.invitations,
-        keys.revoke,
-        keys.rotate,
-        keys.export_keys,
-        keys.import_keys,
-    ),
-    "Without a server": (local.audit, experiments.sweep, local.demo, local.samples),
-}.items():
-    for command in commands:
-        name = command.__name__.removesuffix("_models").replace("_", "-")
-        app.command(name, rich_help_panel=panel)(with_groups(command))
-
-watermark = typer.Typer(help="Prove that a model is yours.", no_args_is_help=True)
-app.add_typer(watermark, name="watermark", rich_help_panel="Invitations and keys")
-for step in (watermarks.register, watermarks.verify, watermarks.export):
-    watermark.command()(with_groups(step))
-
-reproduce = typer.Typer(help="Check the papers' claims on this machine.", no_args_is_help=True)
-app.add_typer(reproduce, name="reproduce", rich_help_panel="Without a server")
-for each in (
-    experiments.table1,
-    experiments.figure4,
-    experiments.adversarial,
-    experiments.watermark,
-):
-    reproduce.command()(each)
+_add(watermark := App("Prove that a model is yours."), None, *watermarks.COMMANDS)
+app.add_typer(watermark, name="watermark", rich_help_panel="Access and ownership")
+_add(reproduce := App("Check the papers' claims on this machine."), None, *experiments.REPRODUCE)
+app.add_typer(reproduce, name="reproduce", rich_help_panel="Research")

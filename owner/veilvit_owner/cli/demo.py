@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from veilvit_client import Client
@@ -35,15 +34,9 @@ _PICTURE_ROWS = 4
 _START_SECONDS = 180
 
 
-@dataclass(frozen=True)
-class DemoResult:
-    evaluations: dict[Scheme, Evaluation]
-    picture: Path
-
-
 def run_demo(
-    photos: Path | None, out: Path, backbone: str | None, epochs: int | None, reporter: Reporter
-) -> DemoResult:
+    photos: Path | None, picture: Path, backbone: str | None, epochs: int | None, reporter: Reporter
+) -> dict[Scheme, Evaluation]:
     with tempfile.TemporaryDirectory(prefix="veilvit-demo-") as folder:
         scratch = Path(folder)
         if photos is None:
@@ -52,7 +45,7 @@ def run_demo(
             backbone, epochs = backbone or _SAMPLE_BACKBONE, epochs or _SAMPLE_EPOCHS
         choices = [Options(scheme=s, backbone=backbone or DEFAULT_BACKBONE) for s in SCHEMES]
         photos, test = with_test_split(photos, scratch / "held-in.csv", reporter)
-        out.mkdir(parents=True, exist_ok=True)
+        picture.parent.mkdir(parents=True, exist_ok=True)
         shown = draw_sample(test, _PICTURE_ROWS, choices[0].tiling(), reporter)
         columns, evaluations = {"Photo": list(shown.pixels)}, {}
         with (
@@ -71,11 +64,11 @@ def run_demo(
                     columns[f"Sent in {scheme}"] = [
                         paste(client.encrypt(photo_bytes(p)))[0] for p in shown.paths
                     ]
-    sheet(columns).save(out / "sent.png")
+    sheet(columns).save(picture)
     reporter.note(
         "Looking like noise proves little: `veilvit-owner audit` shows what a server gets."
     )
-    return DemoResult(evaluations, out / "sent.png")
+    return evaluations
 
 
 @contextmanager

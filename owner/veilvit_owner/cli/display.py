@@ -3,17 +3,46 @@
 import json
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, Task, TaskProgressColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column
+from rich.table import Table as RichTable
 from rich.text import Text
 
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.protocol.messages import ModelInfo, VersionInfo
 from veilvit_shared.terminal import printable
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+class Output(NamedTuple):
+    """A command's result, for a program and for a person."""
+
+    json: object
+    lines: str | Sequence[str]
+    tables: Sequence[Table] = ()
+
+    def show(self, as_json: bool) -> None:
+        if as_json:
+            return print(json.dumps(self.json))
+        console = Console()
+        if not console.is_terminal:
+            console.width = 200  # a pipe has no width to fit
+        for header, rows in (table for table in self.tables if table.rows):
+            columns = (Column(title, overflow="fold") for title in header)
+            table = RichTable(*columns, box=None, pad_edge=False)
+            for row in rows:
+                table.add_row(*(Text(printable(str(cell))) for cell in row))
+            console.print(table, "")
+        for line in [self.lines] if isinstance(self.lines, str) else self.lines:
+            print(printable(line))
 
 
 class _TimeLeft(TimeRemainingColumn):
@@ -39,11 +68,11 @@ class TerminalReporter(Reporter):
         self._quarter = 0
 
     def __enter__(self) -> Self:
-        self._bars.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._bars.stop()
+        if self._task and not self._bars.disable:
+            self._bars.stop()
 
     def note(self, text: str) -> None:
         self._console.print(Text(printable(text)))
@@ -53,6 +82,7 @@ class TerminalReporter(Reporter):
 
     def progress(self, task: str, fraction: float, seconds_left: float | None = None) -> None:
         if task != self._task:
+            self._bars.start()  # not before, or it would garble a prompt
             for finished in self._bars.task_ids:
                 self._bars.remove_task(finished)
             self._bars.add_task(task, total=1)
@@ -69,40 +99,23 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for title in header:
-        table.add_column(title, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
-    console = Console()
-    if not console.is_terminal:
-        console.width = 200  # a pipe has no width to fit
-    console.print(table)
-
-
-def print_models(models: Iterable[ModelInfo]) -> None:
+def models_table(models: Iterable[ModelInfo]) -> Table:
     header = ("Model", "Scheme", "Backbone", "Photos", "State", "Validation", "Served")
-    print_table(header, map(_model_row, models))
+    return Table(header, [_model_row(model) for model in models])
 
 
-def print_status(model: ModelInfo) -> None:
-    print_models([model])
-    if model.versions:
-        print()
-        header = ("Version", "Made", "Photos", "Validation", "Runs in", "Agrees with fp32", "")
-        print_table(header, (_version_row(v, model.served_version) for v in model.versions))
-    if model.job and model.job.progress.history:
-        print()
-        best = model.job.progress.best
-        rows = (
+def history_tables(model: ModelInfo) -> list[Table]:
+    header = ("Version", "Made", "Photos", "Validation", "Runs in", "Agrees with fp32", "")
+    tables = [Table(header, [_version_row(v, model.served_version) for v in model.versions])]
+    if job := model.job:
+        best = job.progress.best
+        epochs = [
             (r.epoch, f"{r.train_loss:.3f}", f"{r.validation_accuracy:.3f}", "best" * (r == best))
-            for r in model.job.progress.history
-        )
-        print_table(("Epoch", "Loss", "Validation", ""), rows)
-    if model.job:
-        print()
-        print_table(("Time", "Event"), ((moment(e.time), e.text) for e in model.job.events))
+            for r in job.progress.history
+        ]
+        tables.append(Table(("Epoch", "Loss", "Validation", ""), epochs))
+        tables.append(Table(("Time", "Event"), [(moment(e.time), e.text) for e in job.events]))
+    return tables
 
 
 def summary(model: ModelInfo) -> dict[str, Any]:
@@ -110,14 +123,8 @@ def summary(model: ModelInfo) -> dict[str, Any]:
     return model.model_dump() | headline
 
 
-def show_model(model: ModelInfo, as_json: bool, next_step: str) -> None:
-    if not as_json:
-        print_models([model])
-    say(as_json, summary(model), next_step)
-
-
-def say(as_json: bool, result: object, text: str) -> None:
-    print(json.dumps(result) if as_json else printable(text))
+def model_output(model: ModelInfo, next_step: str) -> Output:
+    return Output(summary(model), next_step, [models_table([model])])
 
 
 def moment(time: float) -> str:

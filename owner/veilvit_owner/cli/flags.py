@@ -3,15 +3,15 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from veilvit_owner.cli.display import TerminalReporter
+from veilvit_owner.cli.display import Output, TerminalReporter
 from veilvit_owner.keystore.home import Home
 from veilvit_owner.keystore.records import RecipeName
 from veilvit_owner.owner import Owner
@@ -19,114 +19,94 @@ from veilvit_owner.settings import Settings
 from veilvit_shared.cipher.tiling import Scheme
 from veilvit_shared.protocol.backbones import DEFAULT_BACKBONE
 
-Command = Callable[..., None]
-Connect = Callable[[], AbstractContextManager[Owner]]
+Connect = Callable[[], Owner]
+Chosen = dict[str, Any]  # those of `Options` whose flags were given
+
+_SETTINGS, _RESEARCH = "Settings", "Research options"
+_PHOTOS = "A folder or zip with a folder for each class, or a CSV of file and label."
+_EPOCHS = "Passes over the photos. By default, the recipe chooses by their number."
+_RECIPE = "How to train: default, or paper for the paper's own 50 epochs of SGD."
+_SCHEME = "mosaic, the default, hides more. paper is more accurate, but a server can undo it."
+_KEEP = "Send near-duplicates too, although in mosaic they give their scene away."
+_FIXED = "How many {} the model key leaves in place (the paper's {}). The default is 0."
 
 
-def _setting(help_text: str, *names: str) -> Any:
-    return typer.Option(*names, help=help_text, rich_help_panel="Settings", show_default=False)
+def option(text: str, value: str | None = None, *names: str, **settings: Any) -> Any:
+    """`value` is what the help calls the option's value."""
+    return typer.Option(*names, help=text, metavar=value, **settings)
 
 
-_HomeFolder = Annotated[Path | None, _setting("Folder of keys (VEILVIT_HOME; ~/.veilvit).")]
-_PHOTOS = "A folder or zip of class folders, or a CSV of file and label."
-
-AsJson = Annotated[bool, _setting("Print the result as JSON.", "--json")]
 Model = Annotated[str, typer.Argument(help="The model's name.")]
 Photos = Annotated[Path, typer.Argument(help=_PHOTOS)]
 MaybePhotos = Annotated[Path | None, typer.Argument(help=_PHOTOS)]
-Name = Annotated[str, typer.Option(help="The model's name. The server sees it.")]
-Epochs = Annotated[
-    int | None, typer.Option(help="Passes over the photos.", show_default="by their number")
-]
-Recipe = Annotated[
-    RecipeName | None,
-    typer.Option(help="paper is the paper's own: SGD for 50 epochs.", show_default="default"),
-]
-Detach = Annotated[bool, typer.Option("--detach", help="Return once it is queued.")]
-KeepNearDuplicates = Annotated[
-    bool | None,
-    typer.Option("--keep-near-duplicates", help="Keep them in mosaic, though they leak together."),
-]
+Name = Annotated[str, option("The model's name, which the server sees.")]
+OutFile = Annotated[Path, option("The file to write.", "FILE")]
+Epochs = Annotated[int | None, option(_EPOCHS, "N")]
+Recipe = Annotated[RecipeName | None, option(_RECIPE, rich_help_panel=_RESEARCH)]
+Detach = Annotated[bool, option("Return as soon as training is queued.", None, "--detach")]
+KeepNearDuplicates = Annotated[bool, option(_KEEP, None, "--keep-near-duplicates")]
 
 
-def _connect(
-    server: Annotated[
-        str | None, _setting("Address (VEILVIT_SERVER; http://127.0.0.1:8420).")
-    ] = None,
-    token: Annotated[
-        str | None, _setting("Owner token (VEILVIT_TOKEN, which `ps` can't see).")
-    ] = None,
-    home: _HomeFolder = None,
-    ca_file: Annotated[
-        Path | None, _setting("A private CA's certificate (VEILVIT_CA_FILE).")
-    ] = None,
-    allow_http: Annotated[
-        bool | None,
-        _setting("Allow plain HTTP beyond loopback (VEILVIT_ALLOW_HTTP).", "--allow-http"),
-    ] = None,
-) -> Connect:
-    @contextmanager
-    def connect() -> Iterator[Owner]:
-        reporter = TerminalReporter()
-        settings: dict[str, Any] = {"allow_http": allow_http, "ca_file": ca_file}
-        with Owner(server, token, home, **settings, reporter=reporter) as owner, reporter:
-            yield owner
-
-    return connect
+def _flag(flag: str, kind: Any, text: str, panel: str | None = _SETTINGS) -> inspect.Parameter:
+    name, _, value = flag.partition(" ")
+    annotation = Annotated[kind | None, option(text, value or None, name, rich_help_panel=panel)]
+    field = name.removeprefix("--").replace("-", "_")
+    return inspect.Parameter(
+        field, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
 
 
-def _home(home: _HomeFolder = None) -> Home:
-    return Home(Settings.read(home=home).home)
-
-
-def _options(
-    scheme: Annotated[
-        Scheme | None,
-        typer.Option(help="mosaic hides more; paper keeps accuracy.", show_default="mosaic"),
-    ] = None,
-    backbone: Annotated[
-        str | None,
-        typer.Option(help="A timm ViT or Swin checkpoint.", show_default=DEFAULT_BACKBONE),
-    ] = None,
-    fixed_blocks: Annotated[
-        int | None, typer.Option(help="N_bs, in paper only.", show_default="0")
-    ] = None,
-    fixed_pixels: Annotated[int | None, typer.Option(help="N_ps.", show_default="0")] = None,
-    keep_near_duplicates: KeepNearDuplicates = None,
-    patch_size: Annotated[
-        int | None, typer.Option(help="`sweep` recommends one.", show_default="the backbone's")
-    ] = None,
-) -> dict[str, Any]:
-    return {name: value for name, value in locals().items() if value is not None}
-
-
-_GROUPS: dict[str, Callable[..., object]] = {
-    "connect": _connect,
-    "home": _home,
-    "options": _options,
+_JSON = _flag("--json", bool, "Print the result as JSON.")
+_HOME = _flag("--home FOLDER", Path, "Where the keys are: $VEILVIT_HOME, or else ~/.veilvit.")
+_GROUPS = {
+    "options": [
+        _flag("--scheme", Scheme, _SCHEME, None),
+        _flag("--backbone", str, f"A timm ViT or Swin. The default is {DEFAULT_BACKBONE}.", None),
+        _flag("--keep-near-duplicates", bool, _KEEP, None),
+        _flag("--fixed-blocks N", int, _FIXED.format("blocks of an image", "N_bs"), _RESEARCH),
+        _flag("--fixed-pixels N", int, _FIXED.format("values of a block", "N_ps"), _RESEARCH),
+        _flag("--patch-size N", int, "A patch's side in pixels, if not the backbone's.", _RESEARCH),
+    ],
+    "connect": [
+        _flag("--server URL", str, "The server: $VEILVIT_SERVER, or else http://127.0.0.1:8420."),
+        _flag("--token", str, "Your token. $VEILVIT_TOKEN is safer, since others can see flags."),
+        _HOME,
+        _flag("--ca-file FILE", Path, "A private authority's certificate, or $VEILVIT_CA_FILE."),
+        _flag("--allow-http", bool, "Allow plain HTTP to another machine, or $VEILVIT_ALLOW_HTTP."),
+    ],
+    "home": [_HOME],
+    "reporter": [],
 }
 
 
-def with_groups(command: Command) -> Command:
-    """Give a command the flags behind its parameters `connect`, `home` and `options`."""
-    own = inspect.signature(command).parameters
-    groups = {name: inspect.signature(_GROUPS[name]).parameters for name in own if name in _GROUPS}
+def as_command(function: Callable[..., Output]) -> Callable[..., None]:
+    """Give it --json, and the flags behind its parameters `options`, `connect` and `home`."""
+    own = inspect.signature(function).parameters
+    groups = {name: flags for name, flags in _GROUPS.items() if name in own}
 
-    @functools.wraps(command)
-    def grouped(**given: Any) -> None:
-        built = {
-            name: _GROUPS[name](**{f: given.pop(f) for f in fs}) for name, fs in groups.items()
-        }
-        command(**given, **built)
+    @functools.wraps(function)
+    def command(json: bool | None, **given: Any) -> None:
+        with TerminalReporter() as reporter, ExitStack() as opened:
+            build: dict[str, Callable[..., object]] = {
+                "options": dict,
+                "connect": lambda **s: lambda: opened.enter_context(Owner(**s, reporter=reporter)),
+                "home": lambda **settings: Home(Settings.read(**settings).home),
+                "reporter": lambda: reporter,
+            }
+            for name, flags in groups.items():
+                values = {flag.name: given.pop(flag.name) for flag in flags}
+                given[name] = build[name](**{f: v for f, v in values.items() if v is not None})
+            output = function(**given)
+        output.show(bool(json))
 
     flat = [parameter for name, parameter in own.items() if name not in groups]
-    flat += [parameter for group in groups.values() for parameter in group.values()]
-    grouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    grouped.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
-    return grouped
+    flat += [*(flag for flags in groups.values() for flag in flags), _JSON]
+    command.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return command
 
 
-def parse_duration(text: str) -> timedelta:
+def parse_time(text: str) -> timedelta:
     units = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
     if not (found := re.fullmatch(r"(\d{1,7}) ?([smhdw])", text.strip())):
         raise typer.BadParameter("write it like 90m, 12h, 30d or 2w.")

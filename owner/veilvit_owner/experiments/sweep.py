@@ -49,7 +49,6 @@ def sweep(
     photos: Photos,
     options: Options,
     sizes: Sequence[int] | None,
-    *,
     epochs: int | None = None,
     from_scratch: bool = False,
     with_audit: bool = True,

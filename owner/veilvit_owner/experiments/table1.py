@@ -81,8 +81,8 @@ def table1(
     notes = [
         f"Plain: {plain}; published: {_PUBLISHED_PLAIN}. Brackets hold 95% intervals.",
         f"Here: {backbone}, {photos}, {recipe.epochs} epochs of the {recipe_name} recipe, on "
-        f"{machine(runs.hardware)}. Published: vit_base_patch16_224, CIFAR-10 as 40,000, 10,000 and "
-        "10,000 photos, 50 epochs of the paper recipe.",
+        f"{machine(runs.hardware)}. Published: vit_base_patch16_224, CIFAR-10 as 40,000, 10,000 "
+        "and 10,000 photos, 50 epochs of the paper recipe.",
         "The conventional column counts the positions that move, and the proposed one those that "
         "are fixed, so both give the model the same mismatch.",
         *check_claims(plain, [row[_OURS[0]] for row in rows], [row[_OURS[1]] for row in rows]),

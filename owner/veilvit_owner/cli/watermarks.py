@@ -7,46 +7,39 @@ from typing import Annotated
 import typer
 
 from veilvit_owner.cli import flags
-from veilvit_owner.cli.display import say
-from veilvit_owner.cli.flags import AsJson, Connect
+from veilvit_owner.cli.display import Output
+from veilvit_owner.cli.flags import Connect, option
 from veilvit_owner.keystore.home import Home
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import write_private
 from veilvit_shared.protocol.messages import NAME_PATTERN
 
+_COMMITMENT = "The published commitment, which the record must fit."
+_NUMBER = "Which of the model's records. The default is the last."
 
-def register(
-    connect: Connect, name: flags.Model, photos: flags.Photos, as_json: AsJson = False
-) -> None:
-    """Make secret keys that recognise the served model, and a commitment to publish at once.
+
+def register(connect: Connect, name: flags.Model, photos: flags.Photos) -> Output:
+    """Make a secret record that recognises the served model, and a commitment to publish.
 
     Example: veilvit-owner watermark register flowers photos/
     """
-    with connect() as owner:
-        made = owner.register_watermark(name, photos)
-    summary = {
-        "record": str(made.record),
-        "commitment_file": str(made.commitment_file),
-        "commitment": made.commitment.model_dump(),
-    }
+    owner = connect()
+    record, public_file, commitment = owner.register_watermark(name, photos)
     text = (
-        f"The record is {made.record}: keep it secret, and back it up with "
-        f"{owner.home.signing_key}. "
-        f"Publish or timestamp {made.commitment_file} now. Anyone who holds the model can "
-        "register it, so only an early date speaks for you."
+        f"The record is {record}: keep it secret, and back it up with {owner.home.signing_key}. "
+        f"Publish or timestamp {public_file} now. Anyone who holds the model can register it, so "
+        "only an early date speaks for you."
     )
-    say(as_json, summary, text)
+    files = {"record": str(record), "commitment_file": str(public_file)}
+    return Output({**files, "commitment": commitment.model_dump()}, text)
 
 
 def verify(
     home: Home,
     name: Annotated[str, typer.Argument(help="The model's name, or an exported record.")],
-    model_file: Annotated[Path, typer.Argument(help="The suspect, as safetensors.")],
-    commitment: Annotated[
-        Path | None, typer.Option(help="The published commitment, which the record must fit.")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
+    model_file: Annotated[Path, typer.Argument(help="The suspect model, as safetensors.")],
+    commitment: Annotated[Path | None, option(_COMMITMENT, "FILE")] = None,
+) -> Output:
     """Tell whether a model descends from yours. It needs no server.
 
     Example: veilvit-owner watermark verify flowers suspect.safetensors
@@ -64,22 +57,19 @@ def verify(
     text = (
         f"{'Match' if verdict.match else 'No match'}: the bit error rate is "
         f"{verdict.bit_error_rate:.3f} (under 0.1 is a match, and 0.5 is chance). "
-        f"The suspect has descendants of {verdict.layers_found} of the {verdict.layers} marked layers. "
+        f"{verdict.layers_found} of the {verdict.layers} marked layers were found in the suspect. "
         f"{found.record} fits commitment {signed.digest}, signed by {signed.public_key}. "
         "When that was published is for you to check."
     )
-    say(as_json, found.summary(), text)
+    return Output(found.summary(), text)
 
 
 def export(
     home: Home,
     name: flags.Model,
-    out: Annotated[Path, typer.Option(help="The file to write.")],
-    number: Annotated[
-        int | None, typer.Option(min=1, help="Which of its records.", show_default="the last")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
+    out: flags.OutFile,
+    number: Annotated[int | None, option(_NUMBER, "N", min=1)] = None,
+) -> Output:
     """Copy a record for an arbiter. It holds no image key, photo or class name.
 
     Example: veilvit-owner watermark export flowers --out flowers.watermark
@@ -88,7 +78,10 @@ def export(
     if number is not None and number not in records:
         raise InputError(f"{name} has no record {number}.", f"Choose one of {list(records)}.")
     write_private(out, records[number or max(records)].read_bytes())
-    say(as_json, {"file": str(out)}, f"Saved {out}. Give it only to someone you trust to judge.")
+    return Output({"file": str(out)}, f"Saved {out}. Give it only to someone you trust to judge.")
+
+
+COMMANDS = (register, verify, export)
 
 
 def _records(home: Home, name: str) -> list[Path]:

@@ -1,1 +1,0 @@
-"""The commands of `veilvit-owner`: thin shells over the Python API."""

@@ -1,0 +1,133 @@
+"""Commands that send photos and train."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from veilvit_owner.cli import flags
+from veilvit_owner.cli.display import Output, Table, TerminalReporter, model_output
+from veilvit_owner.cli.flags import Chosen, Connect, option
+from veilvit_owner.options import Options
+from veilvit_owner.owner import Owner
+from veilvit_owner.reporter import Reporter
+from veilvit_shared.errors import InputError
+from veilvit_shared.files import replace_private
+from veilvit_shared.photos.pictures import png
+from veilvit_shared.protocol.messages import ModelInfo
+
+_DRY_RUN_PICTURE = "veilvit-dry-run.png"
+_DRY_RUN = "Only show what would be sent, and any problems. It needs no server."
+
+
+def train(
+    connect: Connect,
+    options: Chosen,
+    reporter: Reporter,
+    photos: flags.MaybePhotos = None,
+    name: Annotated[str | None, option("The model's name, which the server sees.")] = None,
+    dry_run: Annotated[bool, option(_DRY_RUN, None, "--dry-run")] = False,
+    epochs: flags.Epochs = None,
+    detach: flags.Detach = False,
+    recipe: flags.Recipe = None,
+) -> Output:
+    """Encrypt and upload photos, and have a model trained on them and served.
+
+    Without PHOTOS, it picks a model up where it was left.
+
+    Example: veilvit-owner train photos/ --name flowers
+
+    Example: veilvit-owner train labels.csv --dry-run
+    """
+    if dry_run:
+        return _dry_run(photos, Options(**options), reporter)
+    if name is None:
+        raise InputError("The model needs a name.", "Add --name, such as --name flowers.")
+    with _resumable(connect(), name) as owner:
+        model = owner.train(
+            photos, name=name, options=options, epochs=epochs, recipe=recipe, detach=detach
+        )
+    return _trained(model)
+
+
+def upload(
+    connect: Connect,
+    options: Chosen,
+    photos: flags.Photos,
+    name: flags.Name,
+    epochs: flags.Epochs = None,
+    recipe: flags.Recipe = None,
+) -> Output:
+    """Make keys, encrypt and upload, but don't train yet.
+
+    Example: veilvit-owner upload photos.zip --name flowers
+    """
+    with _resumable(connect(), name) as owner:
+        model = owner.upload(photos, name=name, options=options, epochs=epochs, recipe=recipe)
+    return model_output(model, f"Next: veilvit-owner train --name {name}")
+
+
+def add(
+    connect: Connect,
+    photos: flags.Photos,
+    name: flags.Name,
+    epochs: flags.Epochs = None,
+    detach: flags.Detach = False,
+    keep: flags.KeepNearDuplicates = False,
+) -> Output:
+    """Send the photos that a model lacks, and train its next version.
+
+    Example: veilvit-owner add more-photos/ --name flowers
+    """
+    with _resumable(connect(), name) as owner:
+        model = owner.add(
+            photos, name=name, epochs=epochs, detach=detach, keep_near_duplicates=keep
+        )
+    return _trained(model)
+
+
+def cancel(connect: Connect, name: flags.Model) -> Output:
+    """Stop a model's training. Its upload stays, and so does what is already served.
+
+    Example: veilvit-owner cancel flowers
+    """
+    model = connect().cancel(name)
+    return model_output(model, f"Start again with: veilvit-owner train --name {name}")
+
+
+@contextmanager
+def _resumable(owner: Owner, name: str) -> Iterator[Owner]:
+    try:
+        yield owner
+    except KeyboardInterrupt:
+        if owner.home.has(name):
+            TerminalReporter().note(
+                "Interrupted. A job that has started goes on at the server. "
+                f"Pick it up with: veilvit-owner train --name {name}"
+            )
+        raise
+
+
+def _trained(model: ModelInfo) -> Output:
+    name = model.name
+    if model.state == "succeeded":
+        return model_output(model, f"Next: veilvit-owner invite {name} --out {name}.invite")
+    return model_output(model, f"Follow it with: veilvit-owner train --name {name}")
+
+
+def _dry_run(photos: Path | None, options: Options, reporter: Reporter) -> Output:
+    if photos is None:
+        raise InputError("A dry run needs photos.", "Give their folder, zip or CSV.")
+    from veilvit_owner.dry_run import dry_run
+
+    result = dry_run(photos, options, reporter)
+    replace_private(Path(_DRY_RUN_PICTURE), png(result.picture))
+    fields = {name: getattr(result, name) for name in ("problems", "all_problems", "upload_bytes")}
+    text = (
+        f"The upload would take {result.upload_bytes / 1e6:,.0f} MB, with the model. "
+        f"Nothing was sent. To see what would be, open {_DRY_RUN_PICTURE}"
+    )
+    rows = [(label, *sizes.values()) for label, sizes in result.counts.items()]
+    table = Table(("Class", "Train", "Validation", "Test (not sent)"), rows)
+    summary = {"classes": result.counts, **fields, "picture": _DRY_RUN_PICTURE}
+    return Output(summary, [*result.problems, text], [table])
