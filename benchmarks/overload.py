@@ -18,8 +18,7 @@ import psutil
 
 from veilvit_client import Client
 from veilvit_owner import Options, Owner
-from veilvit_owner.cli.demo import local_server
-from veilvit_owner.cli.sample_photos import write_samples
+from veilvit_owner.cli.demo import local_server, write_samples
 from veilvit_shared.photos.finding import find_photos
 from veilvit_shared.protocol.inference import encode_query
 

@@ -13,8 +13,14 @@ from veilvit_owner.method.model_cipher import (
     decrypt_model,
     encrypt_model,
 )
-from veilvit_owner.workflow.normalisation import fold_normalisation, unfold_normalisation
-from veilvit_owner.workflow.pretrained import fetch, find_backbone, network_spec, plain_weights
+from veilvit_owner.workflow.pretrained import (
+    fetch,
+    find_backbone,
+    fold_normalisation,
+    network_spec,
+    plain_weights,
+    unfold_normalisation,
+)
 from veilvit_shared.cipher.image_key import ImageKey
 from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import build_network

@@ -13,15 +13,13 @@ from parties import NETWORK, TINY
 from veilvit_owner.workflow.pretrained import plain_weights
 from veilvit_server.serving import runner
 from veilvit_server.serving.fast_path import calibrate_and_choose
-from veilvit_server.serving.glance import lead_for_some_tiles, leads, places_to_see
-from veilvit_server.serving.runner import Pass, Runner
+from veilvit_server.serving.runner import Pass, Runner, lead_for_some_tiles, leads, places_to_see
 from veilvit_shared.cipher.tiling import Tiling
-from veilvit_shared.nn import quantising
+from veilvit_shared.nn import int8 as quantising
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import Hardware, choose_hardware
-from veilvit_shared.nn.int8 import Int8Linear
+from veilvit_shared.nn.int8 import Int8Linear, quantise, quantise_layer
 from veilvit_shared.nn.network import scale
-from veilvit_shared.nn.quantising import quantise, quantise_layer
 from veilvit_shared.photos.reading import read_photo
 from veilvit_shared.protocol.messages import Glance, NetworkSpec, Serving
 from veilvit_shared.training.closed_form import calibrating_scale, ridge

@@ -27,8 +27,7 @@ from veilvit_owner.workflow.pretrained import (
 from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware
-from veilvit_shared.nn.int8 import with_int8
-from veilvit_shared.nn.quantising import quantise
+from veilvit_shared.nn.int8 import quantise, with_int8
 from veilvit_shared.photos.finding import find_photos
 from veilvit_shared.photos.reading import read_for
 from veilvit_shared.protocol.messages import NetworkSpec

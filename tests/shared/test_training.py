@@ -10,12 +10,10 @@ from veilvit_owner.workflow.recipes import paper_recipe
 from veilvit_shared.errors import TrainingError
 from veilvit_shared.nn import hardware
 from veilvit_shared.nn.architectures import build_network
-from veilvit_shared.nn.int8 import with_int8
+from veilvit_shared.nn.int8 import quantise, with_int8
 from veilvit_shared.nn.network import scale
-from veilvit_shared.nn.quantising import quantise
 from veilvit_shared.protocol.messages import EpochResult, NetworkSpec, Progress, Recipe
-from veilvit_shared.training.balancing import class_by_class
-from veilvit_shared.training.examples import Examples
+from veilvit_shared.training.examples import Examples, class_by_class
 from veilvit_shared.training.loop import Callback, FineTuning, StoppedError
 
 SPEC = NetworkSpec(**NETWORK)

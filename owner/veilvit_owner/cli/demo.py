@@ -11,8 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from PIL import Image
+from skimage import data
+
 from veilvit_client import Client
-from veilvit_owner.cli.sample_photos import write_samples
 from veilvit_owner.data.datasets import Labelled, classes_of, find_dataset
 from veilvit_owner.data.duplicates import find_repeats, survey
 from veilvit_owner.data.photo_files import photo_bytes
@@ -25,6 +27,7 @@ from veilvit_owner.workflow.evaluation import Evaluation, check_classes, evaluat
 from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.cipher.tiling import Scheme
 from veilvit_shared.errors import InputError, UnreachableError
+from veilvit_shared.files import refuse_existing
 from veilvit_shared.photos.pictures import sheet
 from veilvit_shared.protocol.backbones import DEFAULT_BACKBONE
 
@@ -32,6 +35,16 @@ _SAMPLE_BACKBONE = "vit_tiny_patch16_224"
 _SAMPLE_EPOCHS = 6
 _PICTURE_ROWS = 4
 _START_SECONDS = 180
+_SOURCES = {
+    "brick": data.brick,
+    "cat": data.chelsea,
+    "coffee": data.coffee,
+    "galaxies": data.hubble_deep_field,
+    "grass": data.grass,
+    "tissue": data.immunohistochemistry,
+}
+_CROPS_DOWN = 5
+_CROPS_ACROSS = {"train": 4, "test": 2}
 
 
 def run_demo(
@@ -106,3 +119,22 @@ def with_test_split(photos: Path, held_in: Path, reporter: Reporter) -> tuple[Pa
         rows = ((photo.path.absolute(), photo.label) for photo in kept)
         csv.writer(table).writerows([("file", "label"), *rows])
     return held_in, [Labelled(photo.path, photo.label) for photo in test]
+
+
+def write_samples(root: Path) -> None:
+    """Crops of scikit-image's photos: from the left for training, and from the right to test."""
+    refuse_existing(root)
+    for label, load in _SOURCES.items():
+        photo = Image.fromarray(load())
+        # Within a split, neighbouring crops overlap by half. The splits share no pixel.
+        steps_across = sum(count + 1 for count in _CROPS_ACROSS.values())
+        step = min(photo.width // steps_across, photo.height // (_CROPS_DOWN + 1))
+        for split, across in _CROPS_ACROSS.items():
+            edge = 0 if split == "train" else photo.width - (across + 1) * step
+            folder = root / split / label
+            folder.mkdir(parents=True)
+            for number in range(_CROPS_DOWN * across):
+                row, column = divmod(number, across)
+                left, top = edge + column * step, row * step
+                crop = photo.crop((left, top, left + 2 * step, top + 2 * step))
+                crop.save(folder / f"{label}-{number:02}.png")

@@ -107,7 +107,7 @@ def watermark(
     models = [Options(backbone=vit, scheme=scheme) for scheme in SCHEMES]
     models += [] if only_vit else [Options(backbone="swin_tiny_patch4_window7_224")]
     with _runs(photos, epochs, train_photos, test_photos, out, reporter) as (runs, drawn):
-        from veilvit_owner.cli.sample_photos import write_samples
+        from veilvit_owner.cli.demo import write_samples
         from veilvit_owner.experiments.inputs import draw_photos
         from veilvit_owner.experiments.watermarks import watermarks
 

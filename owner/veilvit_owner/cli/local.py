@@ -61,7 +61,7 @@ def samples(out: Annotated[Path, typer.Argument(help="The folder to write.")]) -
 
     Example: veilvit-owner samples photos
     """
-    from veilvit_owner.cli.sample_photos import write_samples
+    from veilvit_owner.cli.demo import write_samples
 
     write_samples(out)
     return Output({"folder": str(out)}, f"Saved sample photos in {out}.")

@@ -16,7 +16,7 @@ from veilvit_owner.reporter import Reporter
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import PhotoError
 from veilvit_shared.photos.reading import read_each, read_for, read_photo_and_side
-from veilvit_shared.training.balancing import class_by_class
+from veilvit_shared.training.examples import class_by_class
 
 _PHOTOS_MEASURED = 41
 

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from PIL import Image, ImageEnhance, ImageOps
 from safetensors.torch import load, save
 
 from veilvit_owner.data.duplicates import Surveyed
 from veilvit_owner.data.photo_files import digest, photo_bytes
-from veilvit_owner.experiments.augmentation import Augmented
 from veilvit_owner.experiments.inputs import Photos
 from veilvit_owner.keystore.records import Keys
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.pretrained import encrypted_backbone
+from veilvit_shared.cipher.base import Cipher
 from veilvit_shared.cipher.tiling import Pixels
 from veilvit_shared.files import replace_private
 from veilvit_shared.nn.architectures import build_network
@@ -27,7 +28,7 @@ from veilvit_shared.nn.network import TileNetwork, Weights
 from veilvit_shared.parallel import in_parallel
 from veilvit_shared.photos.reading import encrypt_photo, read_for
 from veilvit_shared.protocol.messages import Progress, Recipe
-from veilvit_shared.training.examples import Examples, RowFile, pieces
+from veilvit_shared.training.examples import Examples, Indices, RowFile, pieces
 from veilvit_shared.training.loop import Callback, FineTuning
 
 Found = TypeVar("Found")
@@ -164,3 +165,26 @@ def digest_of(inputs: Sequence[object]) -> str:
         return [value.sha256, value.label] if isinstance(value, Surveyed) else value.model_dump()
 
     return digest(json.dumps(inputs, default=plainly).encode())[:24]
+
+
+class Augmented:
+    """Plain photos, which are varied and then encrypted each time they are read."""
+
+    def __init__(self, photos: RowFile, cipher: Cipher) -> None:
+        self._photos, self._cipher = photos, cipher
+
+    def __getitem__(self, images: Indices) -> Pixels:
+        # Each epoch has other batches, and a resumed run has the same ones.
+        random = np.random.default_rng(images)
+        return self._cipher.encrypt(np.stack([_vary(one, random) for one in self._photos[images]]))
+
+
+def _vary(pixels: Pixels, random: np.random.Generator) -> Pixels:
+    """As in Akaya's thesis. Only a local run may: uploaded views would fill mosaic's gaps."""
+    image = Image.fromarray(pixels)
+    if random.random() < 0.5:
+        image = ImageOps.mirror(image)
+    image = image.rotate(random.uniform(-35, 35))
+    if random.random() < 0.5:
+        image = ImageEnhance.Sharpness(image).enhance(2)
+    return np.asarray(image)

@@ -1,30 +1,70 @@
 """For one kind of model: an owner's, the ways to steal it, and models that are innocent."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import ClassVar, Literal, NamedTuple
 
+import timm
 import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
 from veilvit_owner.experiments import disguises
 from veilvit_owner.experiments.inputs import Photos, conventional, seeded_keys
-from veilvit_owner.experiments.resnet import RESNET, Resnet
 from veilvit_owner.experiments.runs import Runs, Trained
+from veilvit_owner.keystore.records import Normalisation
 from veilvit_owner.method.model_cipher import decrypt_model, encrypt_model
 from veilvit_owner.options import Options
 from veilvit_owner.watermark.mark import Mark
 from veilvit_owner.watermark.registration import CONTROL_PHOTOS
 from veilvit_owner.workflow.export import for_timm
-from veilvit_owner.workflow.pretrained import find_backbone, public_weights
+from veilvit_owner.workflow.pretrained import Backbone, find_backbone, public_weights
 from veilvit_owner.workflow.recipes import choose_recipe, from_a_zero_head
 from veilvit_shared.nn.architectures import build_network
-from veilvit_shared.nn.network import TileNetwork, Weights
-from veilvit_shared.protocol.messages import Recipe
+from veilvit_shared.nn.network import TileNetwork, Weights, on_a_grid
+from veilvit_shared.protocol.messages import NetworkSpec, Recipe
 
+RESNET = Backbone(
+    "resnet18.a1_in1k",
+    "timm/resnet18.a1_in1k",
+    Normalisation(mean=(0.485, 0.456, 0.406), deviation=(0.229, 0.224, 0.225)),
+)
 Group = Literal["stolen", "innocent", "removal"]
 
 _RESNET_RATE = 1e-3  # it hardly learns at a transformer's
+
+
+class Resnet(TileNetwork):
+    """ResNet-18 on plain tiles at half size. Its batch statistics stay the public ones."""
+
+    def __init__(self, spec: NetworkSpec, weights: Mapping[str, Tensor]) -> None:
+        super().__init__(spec)
+        with torch.device("meta"):
+            cnn = timm.create_model(RESNET.name, num_classes=0)
+            self._parts = [name for name, _ in cnn.named_children()]
+            for name in self._parts:
+                self.add_module(name, cnn.get_submodule(name))
+            self.head = nn.Linear(512, spec.classes)
+        self.take(weights)
+        self.eval()
+
+    def embed(self, tiles: Tensor, places: Tensor | None = None) -> Tensor:
+        both = [RESNET.normalisation.mean, RESNET.normalisation.deviation]
+        mean, deviation = torch.tensor(both, device=tiles.device)[..., None, None]
+        return ((functional.avg_pool2d(on_a_grid(tiles), 2) + 1) / 2 - mean) / deviation
+
+    def run(self, tokens: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
+        for name in self._parts[start:stop]:
+            tokens = self.get_submodule(name)(tokens)
+        return tokens
+
+    def pool(self, tokens: Tensor) -> Tensor:
+        """Its own last parts have done that."""
+        return tokens
+
+    def layer_names(self) -> list[str]:
+        return self._parts
 
 
 class Suspect(NamedTuple):

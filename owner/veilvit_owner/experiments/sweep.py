@@ -25,8 +25,7 @@ from veilvit_owner.experiments.runs import Runs, Trained
 from veilvit_owner.options import Options
 from veilvit_owner.workflow.recipes import choose_recipe, thesis_recipe
 from veilvit_shared.cipher.tiling import Tiling
-from veilvit_shared.nn.int8 import with_int8
-from veilvit_shared.nn.quantising import quantise
+from veilvit_shared.nn.int8 import quantise, with_int8
 from veilvit_shared.protocol.backbones import SwinGeometry, VitGeometry
 
 # Validation accuracy and hours, for Swin-B from scratch on ten Food-101 classes.

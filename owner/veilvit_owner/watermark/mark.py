@@ -16,8 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from veilvit_owner.watermark.bits import MATCH_BELOW, BitKeys, normal
-from veilvit_owner.watermark.comparability import refuse_unless_unrelated
-from veilvit_owner.watermark.restoring import change_in, cosine
+from veilvit_owner.watermark.restoring import change_in, cosine, refuse_unless_unrelated
 from veilvit_shared.errors import InputError
 from veilvit_shared.nn.network import Weights
 

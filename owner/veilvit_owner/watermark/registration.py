@@ -11,9 +11,16 @@ from veilvit_owner.data.sampling import Sample, draw_sample
 from veilvit_owner.keystore.home import Home
 from veilvit_owner.keystore.records import Keys
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.watermark.commitment import Commitment, signing_key
 from veilvit_owner.watermark.mark import Mark
-from veilvit_owner.watermark.record import Header, Record, model_hash, record_digest, tensors_hash
+from veilvit_owner.watermark.record import (
+    Commitment,
+    Header,
+    Record,
+    model_hash,
+    record_digest,
+    signing_key,
+    tensors_hash,
+)
 from veilvit_owner.workflow.export import trained_weights
 from veilvit_owner.workflow.pretrained import encrypted_backbone, find_backbone, public_weights
 from veilvit_owner.workflow.recipes import choose_recipe, from_a_zero_head

@@ -8,7 +8,7 @@ from safetensors.torch import load, save_file
 
 from veilvit_owner.keystore.records import Keys
 from veilvit_owner.method.model_cipher import decrypt_model
-from veilvit_owner.workflow.normalisation import unfold_normalisation
+from veilvit_owner.workflow.pretrained import unfold_normalisation
 from veilvit_owner.workflow.remote import Remote
 from veilvit_shared.files import new_private_file
 from veilvit_shared.nn.architectures import build_network, weights_bytes, weights_problem

@@ -8,10 +8,11 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 import huggingface_hub
 import timm
+import torch
+from torch import Tensor
 
 from veilvit_owner.keystore.records import Keys, Normalisation
-from veilvit_owner.method.model_cipher import encrypt_model
-from veilvit_owner.workflow.normalisation import fold_normalisation
+from veilvit_owner.method.model_cipher import EMBEDDING, encrypt_model
 from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.errors import InputError
@@ -19,6 +20,8 @@ from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.network import Weights
 from veilvit_shared.protocol.backbones import ARCHITECTURES, architecture_of
 from veilvit_shared.protocol.messages import NetworkSpec
+
+_BIAS = "patch_embed.proj.bias"
 
 
 class Backbone(NamedTuple):
@@ -92,3 +95,26 @@ def fetch(backbone: Backbone) -> str:
             f"Can't download {backbone.repository} from huggingface.co ({type(error).__name__}).",
             "Check the connection, or choose another --backbone.",
         ) from None
+
+
+def fold_normalisation(weights: Weights, normalisation: Normalisation) -> Weights:
+    """Make a model take the server's one scaling: shuffled, the colours can't be told apart."""
+    return _absorb(weights, *_from_server_scale(normalisation))
+
+
+def unfold_normalisation(weights: Weights, normalisation: Normalisation) -> Weights:
+    gain, offset = _from_server_scale(normalisation)
+    return _absorb(weights, 1 / gain, -offset / gain)
+
+
+def _from_server_scale(normalisation: Normalisation) -> tuple[Tensor, Tensor]:
+    """For each channel, normalised = gain × scaled + offset."""
+    mean = torch.tensor(normalisation.mean).view(3, 1, 1)
+    deviation = torch.tensor(normalisation.deviation).view(3, 1, 1)
+    return 0.5 / deviation, (0.5 - mean) / deviation
+
+
+def _absorb(weights: Weights, gain: Tensor, offset: Tensor) -> Weights:
+    embedding = weights[EMBEDDING]
+    bias = weights[_BIAS] + (embedding * offset).sum(dim=(1, 2, 3))
+    return weights | {EMBEDDING: embedding * gain, _BIAS: bias}

@@ -4,13 +4,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
 
-from veilvit_server.api import (
-    file_routes,
-    inference_routes,
-    invitation_routes,
-    model_routes,
-    monitoring,
-)
+from veilvit_server.api import file_routes, inference_routes, model_routes, monitoring
 from veilvit_server.api.gate import Gate
 from veilvit_server.api.refusals import EXPLAINED, explain
 from veilvit_server.serving.engine import Engine
@@ -33,7 +27,7 @@ def create_app(settings: Settings, database: Database) -> FastAPI:
     app.state.engine = Engine(app.state.files.storage, settings)
     app.add_middleware(Gate, database=database, settings=settings)
     app.add_middleware(monitoring.Monitor)
-    for routes in (inference_routes, model_routes, file_routes, invitation_routes, monitoring):
+    for routes in (inference_routes, model_routes, file_routes, monitoring):
         app.include_router(routes.router)
     for kind in EXPLAINED:
         app.add_exception_handler(kind, _explain)

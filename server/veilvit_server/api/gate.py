@@ -13,8 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from veilvit_server.api.refusals import explain
 from veilvit_server.settings import MIB, Settings
 from veilvit_server.store.database import Database
+from veilvit_server.store.owners import authenticate
 from veilvit_server.store.tables import Token
-from veilvit_server.store.tokens import authenticate
 from veilvit_shared.errors import BusyError, ForbiddenError, RateError, TooLargeError
 from veilvit_shared.protocol.inference import MAX_QUERY_BYTES
 from veilvit_shared.protocol.messages import MAX_SHARD_BYTES, MAX_WEIGHTS_BYTES

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from veilvit_server.serving.glance import (
+from veilvit_server.serving.runner import (
+    Pass,
     can_be_judged,
     lead_for_rounding,
     lead_for_some_tiles,
     leads,
 )
-from veilvit_server.serving.runner import Pass
 from veilvit_shared.nn.hardware import Hardware
 from veilvit_shared.nn.network import Logits, TileNetwork, Weights
 from veilvit_shared.protocol.messages import Glance, ServedPrecision, Serving

@@ -1,17 +1,21 @@
-"""The operator's work: owners, their tokens, and the token that reads metrics."""
+"""Owners and bearer tokens. Tokens are random and long, so a plain SHA-256 is safe to store."""
 
-from sqlalchemy import delete, func, select
+import hashlib
+import secrets
+import time
+
+from sqlalchemy import bindparam, delete, func, select
 from sqlalchemy.orm import Session
 
 from veilvit_server.settings import Settings
-from veilvit_server.store import tokens
 from veilvit_server.store.database import Database
 from veilvit_server.store.tables import File, Model, Owner, Token
-from veilvit_shared.errors import InputError
+from veilvit_shared.errors import InputError, TokenError
 from veilvit_shared.files import replace_private
 from veilvit_shared.protocol.messages import checked_name
 
 FIRST_OWNER = "owner"
+_BY_DIGEST = select(Token).where(Token.sha256 == bindparam("digest"))
 
 
 def set_up(database: Database, settings: Settings) -> None:
@@ -32,7 +36,7 @@ def replace_token(database: Database, name: str, kind: str) -> str:
     with database.writing() as session:
         owner = _find(session, name)
         session.execute(delete(Token).filter_by(owner_id=owner.id, kind=kind))
-        return tokens.issue(session, Token(kind=kind, owner_id=owner.id))
+        return issue_token(session, Token(kind=kind, owner_id=owner.id))
 
 
 def remove(database: Database, name: str) -> None:
@@ -58,7 +62,7 @@ def usage(database: Database) -> list[tuple[str, int, int]]:
 def _add(session: Session, name: str) -> str:
     session.add(owner := Owner(name=name))
     session.flush()
-    return tokens.issue(session, Token(kind="owner", owner_id=owner.id))
+    return issue_token(session, Token(kind="owner", owner_id=owner.id))
 
 
 def _find(session: Session, name: str) -> Owner:
@@ -66,3 +70,31 @@ def _find(session: Session, name: str) -> Owner:
     if owner is None:
         raise InputError(f"There is no owner {name!r}.", "`veilvit-server owners` lists them.")
     return owner
+
+
+def issue_token(session: Session, token: Token) -> str:
+    """Store a token, and return its secret."""
+    secret = f"vv{token.kind[0]}_{secrets.token_urlsafe(32)}"
+    token.sha256 = _digest(secret)
+    session.add(token)
+    session.flush()
+    return secret
+
+
+def authenticate(database: Database, authorization: str) -> Token:
+    scheme, _, secret = authorization.partition(" ")
+    with database.reading() as session:
+        token = session.scalar(_BY_DIGEST, {"digest": _digest(secret.strip())})
+    if token is None or scheme.lower() != "bearer":
+        raise TokenError(
+            "The server does not accept this token: it is wrong, or was revoked.",
+            "An owner gets one from the operator, or from the file owner-token in the server's "
+            "data folder; a client needs a new invitation.",
+        )
+    if token.expires is not None and token.expires < time.time():
+        raise TokenError("This invitation has expired.", "Ask the owner for a new one.")
+    return token
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()

@@ -24,8 +24,8 @@ from veilvit_server.store.storage import Storage
 from veilvit_shared.errors import NotFoundError, TrainingError
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware
+from veilvit_shared.nn.int8 import quantise
 from veilvit_shared.nn.network import Weights
-from veilvit_shared.nn.quantising import quantise
 from veilvit_shared.protocol.messages import SPLITS, Progress
 from veilvit_shared.training.distributed import ProcessGroup
 from veilvit_shared.training.loop import Callback, FineTuning, StoppedError

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
-
-from veilvit_shared.training.balancing import class_by_class
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Indices = NDArray[np.intp]
 Tiles = NDArray[np.uint8]  # (images, tiles, values)
@@ -52,3 +50,11 @@ class RowFile:
             self._file.seek(number * self._row_bytes)
             self._file.write(row.data)
         self._file.flush()
+
+
+def class_by_class(labels: ArrayLike) -> NDArray[np.intp]:
+    """An order in which the classes take turns, so that any first part of it is balanced."""
+    numbers = np.asarray(labels)
+    grouped = numbers.argsort(kind="stable")
+    ranks = np.arange(len(numbers)) - np.searchsorted(numbers[grouped], numbers[grouped])
+    return grouped[ranks.argsort(kind="stable")]

@@ -21,10 +21,9 @@ from veilvit_shared.nn.hardware import Hardware
 from veilvit_shared.nn.int8 import with_int8
 from veilvit_shared.nn.network import TileNetwork, Weights, as_input
 from veilvit_shared.protocol.messages import EpochResult, Progress, Recipe
-from veilvit_shared.training.balancing import class_by_class
 from veilvit_shared.training.closed_form import calibrating_scale, ridge
 from veilvit_shared.training.distributed import ProcessGroup
-from veilvit_shared.training.examples import Examples, Indices, Tiles, pieces
+from veilvit_shared.training.examples import Examples, Indices, Tiles, class_by_class, pieces
 from veilvit_shared.training.optimiser import Optimiser
 
 _HEAD_START_IMAGES = (320, 2048)  # at least and at most
