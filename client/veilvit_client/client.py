@@ -15,7 +15,7 @@ from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.parallel import in_parallel
 from veilvit_shared.photos.reading import Photo, encrypt_photo, read_each
 from veilvit_shared.protocol import inference
-from veilvit_shared.protocol.connection import Connection
+from veilvit_shared.protocol.connection import Connection, Request
 
 _BATCH_IMAGES = 16
 
@@ -91,7 +91,7 @@ class Client:
             )
         path = f"/v2/models/{self.invitation.model}/infer"
         query = inference.encode_query(tiles, self.invitation.key_id)
-        body, headers = self._connection.send("POST", path, *query)
+        body, headers = self._connection.send(Request("POST", path, *query))
         try:
             json_length = headers.get(inference.JSON_LENGTH_HEADER)
             answer, binary = inference.split_body(body, json_length, inference.Answer)

@@ -18,15 +18,8 @@ from veilvit_owner.workflow.evaluation import Evaluation, evaluate
 from veilvit_owner.workflow.recipes import check_training, choose_recipe, name_of
 from veilvit_owner.workflow.remote import Remote
 from veilvit_owner.workflow.upload import send_missing, stored_shards
+from veilvit_shared import errors
 from veilvit_shared.cipher.invitation import Invitation
-from veilvit_shared.errors import (
-    ConflictError,
-    InputError,
-    KeyMismatchError,
-    NotFoundError,
-    TrainingError,
-    UnreachableError,
-)
 from veilvit_shared.files import refuse_existing
 from veilvit_shared.protocol.connection import Connection, checked_url
 from veilvit_shared.protocol.messages import ACTIVE_STATES, InvitationInfo, JobRequest, ModelInfo
@@ -143,9 +136,9 @@ class Owner:
             info = self._remote.start_job(name, JobRequest(recipe=chosen, shards=shards))
         try:
             return info if detach else self._follow(name)
-        except UnreachableError as error:
+        except errors.UnreachableError as error:
             hint = f"The job is kept: pick it up with `veilvit-owner train --name {name}`."
-            raise UnreachableError(error.message, hint) from None
+            raise errors.UnreachableError(error.message, hint) from None
 
     def invite(
         self,
@@ -158,7 +151,7 @@ class Owner:
         """An invitation with a token of its own, saved to `out` if that is given."""
         server = str(checked_url(server_url)) if server_url else self._remote.connection.server
         if expires is not None and not timedelta() < expires <= timedelta(days=36_500):
-            raise InputError("An invitation can't last that long.", "Choose 1s to 36500d.")
+            raise errors.InputError("An invitation can't last that long.", "Choose 1s to 36500d.")
         if out is not None:
             refuse_existing(Path(out))
         own = self._own_invitation(name)
@@ -195,7 +188,7 @@ class Owner:
             info = self._remote.describe(name)
             earlier = [v.number for v in info.versions if v.number < (info.served_version or 0)]
             if not earlier:
-                raise InputError(
+                raise errors.InputError(
                     f"Model {name!r} has no earlier version.",
                     f"`veilvit-owner status {name}` lists those that are kept.",
                 )
@@ -258,7 +251,7 @@ class Owner:
             self._remote.delete(name)
             return self.home.retire(name) if info.key_id == keys.key_id else None
         if (made_for := self.home.plan(name).server) != self._remote.connection.server:
-            raise NotFoundError(
+            raise errors.NotFoundError(
                 f"This server has no model {name!r}, which was made for {made_for}.",
                 f"Pass that as --server. If it is gone, move {self.home.folder(name)} away.",
             )
@@ -271,7 +264,7 @@ class Owner:
         dataset = find_dataset(photos)
         classes_of(dataset.for_training()[0], photos)  # the quick checks come before torch loads
         if self._remote.find(name):
-            raise ConflictError(
+            raise errors.ConflictError(
                 f"The server already has a model {name!r}, whose keys are not on this machine.",
                 "Check --home, or choose another name.",
             )
@@ -291,12 +284,14 @@ class Owner:
             "choose another name, or delete it first."
         )
         if options and (made_with := ", ".join(differences(options, keys, plan))):
-            raise InputError(f"Model {name!r} exists with other options ({made_with}).", hint)
+            raise errors.InputError(
+                f"Model {name!r} exists with other options ({made_with}).", hint
+            )
         if photos and contents_digest(find_dataset(Path(photos))) not in plan.contents:
             hint = (
                 f"Send the new ones with `veilvit-owner add --name {name}`, or choose another name."
             )
-            raise InputError(f"Model {name!r} already exists, with other photos.", hint)
+            raise errors.InputError(f"Model {name!r} already exists, with other photos.", hint)
 
     def _finish_rotation(self, name: str) -> bool:
         """Catch up, if the server took the new keys and its reply never came."""
@@ -325,7 +320,7 @@ class Owner:
         self._finish_rotation(name)
         info, keys = self._remote.describe(name), self.home.keys(name)
         if info.key_id != keys.key_id:
-            raise KeyMismatchError(
+            raise errors.KeyMismatchError(
                 f"Key mismatch: the server's model {name!r} was not made with the keys in "
                 f"{self.home.folder(name)}.",
                 "Check --server and --home.",
@@ -349,6 +344,6 @@ class Owner:
             if job.state not in ACTIVE_STATES:
                 cause = f"failed: {job.error}" if job.state == "failed" else "was cancelled."
                 hint = f"Start it again with `veilvit-owner train --name {name}`."
-                raise TrainingError(f"Training of {name!r} {cause}", hint)
+                raise errors.TrainingError(f"Training of {name!r} {cause}", hint)
             time.sleep(_POLL_SECONDS)
         raise self._remote.connection.bad_reply("the job has vanished")

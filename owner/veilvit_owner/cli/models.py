@@ -7,15 +7,8 @@ from typing import Annotated
 
 import typer
 
-from veilvit_owner.cli import flags
-from veilvit_owner.cli.display import (
-    Output,
-    Table,
-    history_tables,
-    model_output,
-    models_table,
-    summary,
-)
+from veilvit_owner.cli import display, flags
+from veilvit_owner.cli.display import Output, Table
 from veilvit_owner.cli.flags import Connect, option
 from veilvit_shared.terminal import printable
 
@@ -32,7 +25,9 @@ def list_models(connect: Connect) -> Output:
     """
     models = connect().models()
     text = () if models else "The server has no models yet."
-    return Output([summary(model) for model in models], text, [models_table(models)])
+    return Output(
+        [display.summary(model) for model in models], text, [display.models_table(models)]
+    )
 
 
 def status(
@@ -46,7 +41,9 @@ def status(
     if name is None:
         return list_models(connect)
     model = connect().status(name)
-    return Output(summary(model), (), [models_table([model]), *history_tables(model)])
+    return Output(
+        display.summary(model), (), [display.models_table([model]), *display.history_tables(model)]
+    )
 
 
 def evaluate(connect: Connect, name: flags.Model, photos: flags.Photos) -> Output:
@@ -100,7 +97,7 @@ def rollback(
     Example: veilvit-owner rollback flowers --to 1
     """
     model = connect().rollback(name, to)
-    return model_output(model, f"Version {model.served_version} is served.")
+    return display.model_output(model, f"Version {model.served_version} is served.")
 
 
 def delete(

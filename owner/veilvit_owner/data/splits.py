@@ -4,14 +4,9 @@ import random
 import secrets
 from collections import Counter, defaultdict
 
+from veilvit_owner.data import duplicates
 from veilvit_owner.data.datasets import Dataset
-from veilvit_owner.data.duplicates import (
-    Repeats,
-    Surveyed,
-    find_repeats,
-    survey,
-    without_near_duplicates,
-)
+from veilvit_owner.data.duplicates import Repeats, Surveyed, find_repeats, survey
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.errors import InputError
 from veilvit_shared.protocol.messages import Split
@@ -35,7 +30,7 @@ def select(dataset: Dataset, classes: list[str], thinned: bool, reporter: Report
     _report_copies(found, copies, reporter)
     train, validation = found["train"], found["validation"]
     if thinned:
-        kept = set(without_near_duplicates(train + validation, [], reporter))
+        kept = set(duplicates.without_near_duplicates(train + validation, [], reporter))
         train, validation = ([p for p in each if p in kept] for each in (train, validation))
     if untaught := set(classes) - {photo.label for photo in train}:
         raise InputError(

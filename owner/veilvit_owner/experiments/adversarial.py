@@ -12,14 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from veilvit_owner.data.photo_files import photo_bytes
-from veilvit_owner.experiments.findings import (
-    Accuracy,
-    Findings,
-    as_png,
-    machine,
-    new_plot,
-    plot_accuracies,
-)
+from veilvit_owner.experiments.findings import Accuracy, Findings, as_png, error_bars, new_plot
 from veilvit_owner.experiments.inputs import Photos, seeded_keys
 from veilvit_owner.experiments.runs import Runs, Trained
 from veilvit_owner.experiments.table1 import common_recipe, plain_model, restricted
@@ -135,7 +128,7 @@ def adversarial(
         "mosaic draws new turns and tints for every changed image, and the attack sees one draw a "
         "step. One that averaged over many would do better.",
         f"{backbone}, {photos}, {recipe.epochs} epochs of the {recipe_name} recipe, on "
-        f"{machine(runs.hardware)}.",
+        f"{runs.machine}.",
     ]
     return Findings("adversarial", rows, notes, _plot(rows))
 
@@ -144,7 +137,7 @@ def _plot(rows: list[dict[str, Any]]) -> bytes:
     figure, [axes] = new_plot()
     names = [row["victim"] for row in rows]
     for column in ("clean", "noise", *_ATTACKS):
-        plot_accuracies(axes, names, [row[column] for row in rows], label=column.replace("_", " "))
+        error_bars(axes, names, [row[column] for row in rows], label=column.replace("_", " "))
     axes.set(xlabel="Victim", ylabel="Accuracy")
     axes.legend()
     return as_png(figure)

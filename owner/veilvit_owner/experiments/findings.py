@@ -6,13 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 from veilvit_shared.files import replace_private
-from veilvit_shared.nn.hardware import Hardware
 from veilvit_shared.protocol.messages import Message
 
 
@@ -69,16 +67,12 @@ class Findings:
         return list(files)
 
 
-def machine(hardware: Hardware) -> str:
-    return f"{hardware}, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
-
-
 def new_plot(panels: int = 1) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(max(8, 3.7 * panels), 3.8), layout="constrained")
     return figure, list(figure.subplots(1, panels, squeeze=False)[0])
 
 
-def plot_accuracies(axes: Axes, places: list[Any], values: list[Accuracy], **style: Any) -> None:
+def error_bars(axes: Axes, places: list[Any], values: list[Accuracy], **style: Any) -> None:
     errors = [[max(a.value - a.low, 0) for a in values], [max(a.high - a.value, 0) for a in values]]
     axes.errorbar(places, [each.value for each in values], errors, marker="o", capsize=3, **style)
 

@@ -46,6 +46,8 @@ class Trained(NamedTuple):
 class Runs:
     def __init__(self, out: Path, reporter: Reporter | None = None) -> None:
         self.out, self.reporter, self.hardware = out, reporter or Reporter(), choose_hardware()
+        threads = torch.get_num_threads()
+        self.machine = f"{self.hardware}, {threads} thread{'s' * (threads > 1)}"
         self._folder = out / "runs"
         self._folder.mkdir(parents=True, exist_ok=True)
 

@@ -12,14 +12,7 @@ import numpy as np
 
 from veilvit_owner.audit.attacks import QUICK
 from veilvit_owner.audit.run import FRAGMENTS, audit
-from veilvit_owner.experiments.findings import (
-    Accuracy,
-    Findings,
-    as_png,
-    machine,
-    new_plot,
-    plot_accuracies,
-)
+from veilvit_owner.experiments.findings import Accuracy, Findings, as_png, error_bars, new_plot
 from veilvit_owner.experiments.inputs import Photos, seeded_keys
 from veilvit_owner.experiments.runs import Runs, Trained
 from veilvit_owner.options import Options
@@ -83,7 +76,7 @@ def sweep(
     start = "from scratch, with the thesis's recipe" if from_scratch else "from pretrained weights"
     notes = [
         f"{options.backbone} in {options.scheme}, {start}: {photos}, {recipe.epochs} epochs, on "
-        f"{machine(runs.hardware)}. Brackets hold 95% intervals.",
+        f"{runs.machine}. Brackets hold 95% intervals.",
         "Of the sizes that give away least, the quickest within a standard error of the most "
         f"accurate is {best}. Use it with: veilvit-owner train PHOTOS --backbone "
         f"{options.backbone} --scheme {options.scheme} --patch-size {best}",
@@ -146,7 +139,7 @@ def _plot(rows: list[dict[str, Any]], best: int) -> bytes:
     columns += ["neighbours_restored"] * (rows[0]["neighbours_restored"] is not None)
     figure, (first, *others) = new_plot(1 + len(columns))
     sizes = [row["patch_size"] for row in rows]
-    plot_accuracies(first, sizes, [row["accuracy"] for row in rows])
+    error_bars(first, sizes, [row["accuracy"] for row in rows])
     for axes, column in zip(others, columns, strict=True):
         axes.plot(sizes, [row[column] for row in rows], marker="o")
         axes.set_ylim(bottom=0)

@@ -3,14 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from veilvit_owner.experiments.findings import (
-    Accuracy,
-    Findings,
-    as_png,
-    machine,
-    new_plot,
-    plot_accuracies,
-)
+from veilvit_owner.experiments.findings import Accuracy, Findings, as_png, error_bars, new_plot
 from veilvit_owner.experiments.inputs import Photos, conventional, seeded_keys
 from veilvit_owner.experiments.runs import Runs, Trained
 from veilvit_owner.keystore.records import RecipeName
@@ -81,7 +74,7 @@ def table1(
     notes = [
         f"Plain: {plain}; published: {_PUBLISHED_PLAIN}. Brackets hold 95% intervals.",
         f"Here: {backbone}, {photos}, {recipe.epochs} epochs of the {recipe_name} recipe, on "
-        f"{machine(runs.hardware)}. Published: vit_base_patch16_224, CIFAR-10 as 40,000, 10,000 "
+        f"{runs.machine}. Published: vit_base_patch16_224, CIFAR-10 as 40,000, 10,000 "
         "and 10,000 photos, 50 epochs of the paper recipe.",
         "The conventional column counts the positions that move, and the proposed one those that "
         "are fixed, so both give the model the same mismatch.",
@@ -123,7 +116,7 @@ def _plot(plain: Accuracy, rows: list[dict[str, Any]]) -> bytes:
     for column, colour in zip(_OURS, ("C0", "C1"), strict=True):
         method = column.partition("_")[0]
         ours, published = ([row[c] for row in rows] for c in (column, f"published_{method}"))
-        plot_accuracies(axes, names, ours, color=colour, label=column.replace("_", " "))
+        error_bars(axes, names, ours, color=colour, label=column.replace("_", " "))
         axes.plot(names, published, ":", color=colour, label=f"{method}, published")
     axes.axhline(plain.value, color="grey", label="plain")
     axes.set(xlabel="Blocks, values", ylabel="Test accuracy")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from veilvit_owner.data.duplicates import Surveyed
-from veilvit_owner.experiments.findings import Findings, as_png, machine, new_plot
+from veilvit_owner.experiments.findings import Findings, as_png, new_plot
 from veilvit_owner.experiments.inputs import Photos
 from veilvit_owner.experiments.runs import Runs, digest_of
 from veilvit_owner.experiments.suspects import ResnetSubject, Subject, Suspect
@@ -55,7 +55,7 @@ def watermarks(
     rows = [row for title, each in results.items() for row in _rows(title, each)]
     notes = [_conclusion(title, each) for title, each in results.items()]
     notes.append(
-        f"Each owner has {shares[0]}, on {machine(runs.hardware)}. ViT and Swin follow the default "
+        f"Each owner has {shares[0]}, on {runs.machine}. ViT and Swin follow the default "
         "recipe, but from a zero head, so that their layers are sure to be trained. The published "
         f"method reads the mean activation of the middle layer over {_PUBLISHED_PROBES} photos."
     )

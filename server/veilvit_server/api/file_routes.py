@@ -20,16 +20,11 @@ from veilvit_server.store.tables import File, Model, Shard, Version
 from veilvit_server.store.versions import find_version
 from veilvit_shared.errors import ConflictError, NotFoundError, RefusedError, TooLargeError
 from veilvit_shared.nn.architectures import weights_bytes, weights_problem
-from veilvit_shared.protocol.messages import (
-    CHECKSUM_HEADER,
-    MAX_SHARDS,
-    NetworkSpec,
-    ShardList,
-    Split,
-)
+from veilvit_shared.protocol import messages
 
 router = APIRouter(prefix="/v1/models/{name}")
-ShardNumber = Annotated[int, Path(ge=0, lt=MAX_SHARDS)]
+ShardNumber = Annotated[int, Path(ge=0, lt=messages.MAX_SHARDS)]
+Record = Callable[[Session, Model, str, int], str]  # places a file, or names the one in its place
 _MAX_HEADER = 2**20  # parsed, it takes many times its size
 _BINARY: dict[str, Any] = {"requestBody": {"content": {"application/octet-stream": {}}}}
 
@@ -42,21 +37,17 @@ class Upload:
         name: Name,
         request: Request,
         catalogue: OwnCatalogue,
-        checksum: Annotated[str, Header(alias=CHECKSUM_HEADER, pattern="^[0-9a-f]{64}$")],
+        checksum: Annotated[str, Header(alias=messages.CHECKSUM_HEADER, pattern="^[0-9a-f]{64}$")],
     ) -> None:
         self._request, self._files, self._checksum = request, catalogue.files, checksum
         self._model = catalogue.served(name)[0]
-        self.spec = NetworkSpec(**self._model.network)
+        self.spec = messages.NetworkSpec(**self._model.network)
         if "content-length" not in request.headers:
             raise RefusedError("An upload must state its size.", "Send Content-Length.")
         self.size = int(request.headers["content-length"])
 
-    async def receive(
-        self,
-        check: Callable[[pathlib.Path], int],
-        record: Callable[[Session, Model, str, int], str],
-    ) -> None:
-        """`check` counts a file's images. `record` places it, or names the file in its place."""
+    async def receive(self, check: Callable[[pathlib.Path], int], record: Record) -> None:
+        """`check` counts a file's images."""
         files, digest = self._files, hashlib.sha256()
         file = await run_in_threadpool(files.reserve, self._model.id, self.size, within_quota=True)
         try:
@@ -76,22 +67,17 @@ class Upload:
             await run_in_threadpool(files.release, file)
             raise
 
-    def refuse_oversized_weights(self) -> None:
+    async def receive_weights(self, record: Record) -> None:
+        def check(path: pathlib.Path) -> int:
+            if problem := weights_problem(self.spec, path):
+                raise RefusedError(f"The weights don't fit model {self._model.name!r}: {problem}.")
+            return 0
+
         if self.size > weights_bytes(self.spec):
             raise TooLargeError(f"The weights are too large for model {self._model.name!r}.")
+        await self.receive(check, record)
 
-    def check_weights(self, path: pathlib.Path) -> int:
-        if problem := weights_problem(self.spec, path):
-            raise RefusedError(f"The weights don't fit model {self._model.name!r}: {problem}.")
-        return 0
-
-    def _keep(
-        self,
-        file: str,
-        path: pathlib.Path,
-        images: int,
-        record: Callable[[Session, Model, str, int], str],
-    ) -> None:
+    def _keep(self, file: str, path: pathlib.Path, images: int, record: Record) -> None:
         with self._files.keeping({file: path}) as session:
             model = session.get_one(Model, self._model.id)
             if model.key_id != self._model.key_id:
@@ -112,8 +98,7 @@ async def upload_weights(upload: TheUpload) -> None:
         model.base_file = model.base_file or file
         return model.base_file
 
-    upload.refuse_oversized_weights()
-    await upload.receive(upload.check_weights, record)
+    await upload.receive_weights(record)
 
 
 @router.put("/versions/{number}", status_code=204, openapi_extra=_BINARY)
@@ -125,12 +110,11 @@ async def upload_version(number: Annotated[int, Path(ge=1, lt=2**30)], upload: T
             raise ConflictError(f"Model {model.name!r} has too many versions.")
         return _first_in_place(session, Version(file=file), model_id=model.id, number=number)
 
-    upload.refuse_oversized_weights()
-    await upload.receive(upload.check_weights, record)
+    await upload.receive_weights(record)
 
 
 @router.put("/shards/{split}/{number}", status_code=204, openapi_extra=_BINARY)
-async def upload_shard(split: Split, number: ShardNumber, upload: TheUpload) -> None:
+async def upload_shard(split: messages.Split, number: ShardNumber, upload: TheUpload) -> None:
     def record(session: Session, model: Model, file: str, images: int) -> str:
         shard = Shard(file=file, images=images)
         return _first_in_place(session, shard, model_id=model.id, split=split, number=number)
@@ -149,14 +133,14 @@ def download_weights(
 
 
 @router.get("/shards")
-def list_shards(name: Name, catalogue: OwnCatalogue) -> ShardList:
+def list_shards(name: Name, catalogue: OwnCatalogue) -> messages.ShardList:
     with catalogue.reading(name) as (session, model):
-        return ShardList(shards=shard_numbers(session, model))
+        return messages.ShardList(shards=shard_numbers(session, model))
 
 
 @router.get("/shards/{split}/{number}")
 def download_shard(
-    name: Name, split: Split, number: ShardNumber, catalogue: OwnCatalogue
+    name: Name, split: messages.Split, number: ShardNumber, catalogue: OwnCatalogue
 ) -> StreamingResponse:
     with catalogue.reading(name) as (session, model):
         place = select(Shard.file).filter_by(model_id=model.id, split=split, number=number)

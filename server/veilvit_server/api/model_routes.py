@@ -13,35 +13,26 @@ from veilvit_server.store.owners import issue_token
 from veilvit_server.store.tables import Token
 from veilvit_server.store.versions import find_version, rotate
 from veilvit_shared.errors import NotFoundError, QuotaError
-from veilvit_shared.protocol.messages import (
-    InvitationInfo,
-    InvitationList,
-    InvitationRequest,
-    IssuedToken,
-    JobRequest,
-    ModelInfo,
-    ModelList,
-    ModelRequest,
-    RotationRequest,
-    ServeRequest,
-)
+from veilvit_shared.protocol import messages
 
 router = APIRouter(prefix="/v1/models")
 MAX_INVITATIONS = 10_000
 
 
 @router.get("")
-def list_models(catalogue: OwnCatalogue) -> ModelList:
-    return ModelList(models=catalogue.describe_all())
+def list_models(catalogue: OwnCatalogue) -> messages.ModelList:
+    return messages.ModelList(models=catalogue.describe_all())
 
 
 @router.put("/{name}")
-def create_model(name: Name, request: ModelRequest, catalogue: OwnCatalogue) -> ModelInfo:
+def create_model(
+    name: Name, request: messages.ModelRequest, catalogue: OwnCatalogue
+) -> messages.ModelInfo:
     return catalogue.create(name, request)
 
 
 @router.get("/{name}")
-def describe_model(name: Name, catalogue: OwnCatalogue) -> ModelInfo:
+def describe_model(name: Name, catalogue: OwnCatalogue) -> messages.ModelInfo:
     with catalogue.reading(name) as (session, model):
         return describe(session, model)
 
@@ -54,31 +45,39 @@ def delete_model(name: Name, catalogue: OwnCatalogue, engine: TheEngine) -> None
 
 
 @router.post("/{name}/jobs", status_code=202)
-def start_job(name: Name, request: JobRequest, catalogue: OwnCatalogue) -> ModelInfo:
+def start_job(
+    name: Name, request: messages.JobRequest, catalogue: OwnCatalogue
+) -> messages.ModelInfo:
     return catalogue.start_job(name, request)
 
 
 @router.post("/{name}/cancel")
-def cancel_job(name: Name, catalogue: OwnCatalogue) -> ModelInfo:
+def cancel_job(name: Name, catalogue: OwnCatalogue) -> messages.ModelInfo:
     return catalogue.cancel_job(name)
 
 
 @router.put("/{name}/served")
-def serve_version(name: Name, request: ServeRequest, catalogue: OwnCatalogue) -> ModelInfo:
+def serve_version(
+    name: Name, request: messages.ServeRequest, catalogue: OwnCatalogue
+) -> messages.ModelInfo:
     with catalogue.writing(name) as (session, model):
         model.served_version = find_version(session, model, request.version).number
         return describe(session, model)
 
 
 @router.post("/{name}/rotation")
-def rotate_keys(name: Name, request: RotationRequest, catalogue: OwnCatalogue) -> ModelInfo:
+def rotate_keys(
+    name: Name, request: messages.RotationRequest, catalogue: OwnCatalogue
+) -> messages.ModelInfo:
     with catalogue.writing(name) as (session, model):
         rotate(session, model, catalogue.find(session, request.successor))
         return describe(session, model)
 
 
 @router.post("/{name}/invitations", status_code=201)
-def invite(name: Name, request: InvitationRequest, catalogue: OwnCatalogue) -> IssuedToken:
+def invite(
+    name: Name, request: messages.InvitationRequest, catalogue: OwnCatalogue
+) -> messages.IssuedToken:
     with catalogue.writing(name) as (session, model):
         count = session.scalar(select(func.count()).where(Token.model_id == model.id)) or 0
         if count >= MAX_INVITATIONS:
@@ -91,15 +90,17 @@ def invite(name: Name, request: InvitationRequest, catalogue: OwnCatalogue) -> I
             expires=request.seconds and time.time() + request.seconds,
         )
         secret = issue_token(session, token)
-        return IssuedToken(id=token.id, created=token.created, expires=token.expires, token=secret)
+        return messages.IssuedToken(
+            id=token.id, created=token.created, expires=token.expires, token=secret
+        )
 
 
 @router.get("/{name}/invitations")
-def list_invitations(name: Name, catalogue: OwnCatalogue) -> InvitationList:
+def list_invitations(name: Name, catalogue: OwnCatalogue) -> messages.InvitationList:
     with catalogue.reading(name) as (session, model):
         rows = session.scalars(select(Token).filter_by(model_id=model.id).order_by(Token.created))
-        listed = [InvitationInfo.model_validate(row, from_attributes=True) for row in rows]
-        return InvitationList(invitations=listed)
+        listed = [messages.InvitationInfo.model_validate(row, from_attributes=True) for row in rows]
+        return messages.InvitationList(invitations=listed)
 
 
 @router.delete("/{name}/invitations/{invitation}", status_code=204)

@@ -11,26 +11,11 @@ from veilvit_server.settings import MIB, Settings
 from veilvit_server.store.files import Files
 from veilvit_server.store.jobs import active_job, end_job, note
 from veilvit_server.store.tables import Job, Model, Shard, Version
-from veilvit_shared.errors import (
-    ConflictError,
-    KeyMismatchError,
-    NotFoundError,
-    QuotaError,
-    RefusedError,
-    TooLargeError,
-)
+from veilvit_shared import errors
 from veilvit_shared.nn.architectures import weights_bytes
-from veilvit_shared.protocol.messages import (
-    SPLITS,
-    JobInfo,
-    JobRequest,
-    ModelInfo,
-    ModelRequest,
-    NetworkSpec,
-    Split,
-    VersionInfo,
-)
+from veilvit_shared.protocol import messages
 
+_JOB_FIELDS = ("state", "progress", "hardware", "error", "events")
 _WITH_SERVED_VERSION = (
     select(Model, Version)
     .outerjoin(Version, (Version.model_id == Model.id) & (Version.number == Model.served_version))
@@ -59,10 +44,10 @@ class Catalogue:
         with self.files.database.reading() as session:
             return self._find_with_version(session, name)
 
-    def create(self, name: str, request: ModelRequest) -> ModelInfo:
+    def create(self, name: str, request: messages.ModelRequest) -> messages.ModelInfo:
         """Register a model. Repeating the request changes nothing, so an upload can resume."""
         if weights_bytes(request.network) > self._settings.largest_model_mb * MIB:
-            raise TooLargeError(
+            raise errors.TooLargeError(
                 f"This server takes models of up to {self._settings.largest_model_mb:,} MiB.",
                 "Choose a smaller backbone.",
             )
@@ -70,52 +55,52 @@ class Catalogue:
             mine = {model.name: model for model in self._all(session)}
             if name not in mine:
                 if len(mine) >= self._settings.owner_models:
-                    raise QuotaError(
+                    raise errors.QuotaError(
                         f"You have {len(mine)} models, which is the limit.", "Delete one first."
                     )
                 mine[name] = Model(owner_id=self._owner_id, name=name, **request.model_dump())
                 session.add(mine[name])
                 session.flush()
-            elif ModelRequest.model_validate(mine[name], from_attributes=True) != request:
-                raise KeyMismatchError(
+            elif messages.ModelRequest.model_validate(mine[name], from_attributes=True) != request:
+                raise errors.KeyMismatchError(
                     f"The server already has a model {name!r}, made with other keys.",
                     "Choose another name, or delete that model first.",
                 )
             return describe(session, mine[name])
 
-    def describe_all(self) -> list[ModelInfo]:
+    def describe_all(self) -> list[messages.ModelInfo]:
         with self.files.database.reading() as session:
             return [describe(session, model) for model in self._all(session)]
 
-    def start_job(self, name: str, request: JobRequest) -> ModelInfo:
+    def start_job(self, name: str, request: messages.JobRequest) -> messages.ModelInfo:
         """Repeating the request while its job is active changes nothing."""
         with self.writing(name) as (session, model):
             if job := active_job(session, model.id):
-                if JobRequest(**job.request) == request:
+                if messages.JobRequest(**job.request) == request:
                     return describe(session, model)
-                raise ConflictError(
+                raise errors.ConflictError(
                     f"Model {name!r} is already training.", "Wait for it, or cancel it."
                 )
             stored = shard_numbers(session, model)
             whole = all(set(range(n)) <= set(stored[split]) for split, n in request.shards.items())
             if not (whole and model.base_file):
-                raise ConflictError(
+                raise errors.ConflictError(
                     f"The upload of model {name!r} is not complete.",
                     "Send its weights and every shard first.",
                 )
-            if request.recipe.frozen_blocks >= NetworkSpec(**model.network).depth:
-                raise RefusedError("The recipe freezes every layer.", "Leave one to train.")
+            if request.recipe.frozen_blocks >= messages.NetworkSpec(**model.network).depth:
+                raise errors.RefusedError("The recipe freezes every layer.", "Leave one to train.")
             session.execute(delete(Job).filter_by(model_id=model.id))
             session.add(job := Job(model_id=model.id, request=request.model_dump(), events=[]))
             note(job, "Queued")
             model.touched = time.time()
             return describe(session, model)
 
-    def cancel_job(self, name: str) -> ModelInfo:
+    def cancel_job(self, name: str) -> messages.ModelInfo:
         with self.writing(name) as (session, model):
             job = active_job(session, model.id)
             if job is None:
-                raise ConflictError(
+                raise errors.ConflictError(
                     f"Model {name!r} is not training.", "There is nothing to cancel."
                 )
             end_job(session, job, "cancelled", "Cancelled")
@@ -128,38 +113,37 @@ class Catalogue:
     def _find_with_version(self, session: Session, name: str) -> tuple[Model, Version | None]:
         row = session.execute(_WITH_SERVED_VERSION, {"owner": self._owner_id, "name": name}).first()
         if row is None:
-            raise NotFoundError(
+            raise errors.NotFoundError(
                 f"The server has no model {name!r}.", "Check the name against your models."
             )
         return row[0], row[1]
 
 
-def shard_numbers(session: Session, model: Model) -> dict[Split, list[int]]:
+def shard_numbers(session: Session, model: Model) -> dict[messages.Split, list[int]]:
     numbers = select(Shard.number).filter_by(model_id=model.id).order_by(Shard.number)
-    return {split: list(session.scalars(numbers.filter_by(split=split))) for split in SPLITS}
+    return {
+        split: list(session.scalars(numbers.filter_by(split=split))) for split in messages.SPLITS
+    }
 
 
-def describe(session: Session, model: Model) -> ModelInfo:
+def describe(session: Session, model: Model) -> messages.ModelInfo:
     job = session.scalar(select(Job).filter_by(model_id=model.id))
     versions = session.scalars(
         select(Version).filter_by(model_id=model.id).order_by(Version.number)
     )
     images = select(func.sum(Shard.images)).where(Shard.model_id == model.id)
-    return ModelInfo(
+    return messages.ModelInfo(
         name=model.name,
         key_id=model.key_id,
         network=model.network,
         has_weights=model.base_file is not None,
-        versions=[VersionInfo.model_validate(row, from_attributes=True) for row in versions],
+        versions=[
+            messages.VersionInfo.model_validate(row, from_attributes=True) for row in versions
+        ],
         served_version=model.served_version,
-        images={split: session.scalar(images.where(Shard.split == split)) or 0 for split in SPLITS},
-        job=job
-        and JobInfo(
-            **job.request,
-            state=job.state,
-            progress=job.progress,
-            hardware=job.hardware,
-            error=job.error,
-            events=job.events,
-        ),
+        images={
+            split: session.scalar(images.where(Shard.split == split)) or 0
+            for split in messages.SPLITS
+        },
+        job=job and messages.JobInfo(**job.request, **{f: getattr(job, f) for f in _JOB_FIELDS}),
     )

@@ -9,17 +9,7 @@ from sqlalchemy.orm import Session
 from veilvit_server.settings import Settings
 from veilvit_server.store.files import Files, discard
 from veilvit_server.store.tables import Job, Model, Shard, Version, new_id
-from veilvit_shared.protocol.messages import (
-    ACTIVE_STATES,
-    MAX_EVENTS,
-    JobRequest,
-    JobState,
-    Message,
-    NetworkSpec,
-    Progress,
-    Serving,
-    Split,
-)
+from veilvit_shared.protocol import messages
 
 MAX_DEATHS = 3
 
@@ -28,26 +18,28 @@ class LeaseLostError(Exception):
     """The job was cancelled, deleted or given to another trainer."""
 
 
-class Lease(Message):
+class Lease(messages.Message):
     id: str
     job_id: str
     model_id: str
-    network: NetworkSpec
-    request: JobRequest
+    network: messages.NetworkSpec
+    request: messages.JobRequest
     base_file: str
     checkpoint_file: str | None
-    shard_files: dict[Split, list[str]]
+    shard_files: dict[messages.Split, list[str]]
 
 
 def active_job(session: Session, model_id: str) -> Job | None:
-    return session.scalar(select(Job).where(Job.model_id == model_id, Job.state.in_(ACTIVE_STATES)))
+    return session.scalar(
+        select(Job).where(Job.model_id == model_id, Job.state.in_(messages.ACTIVE_STATES))
+    )
 
 
 def note(job: Job, text: str) -> None:
-    job.events = [*job.events, {"time": time.time(), "text": text[:2000]}][-MAX_EVENTS:]
+    job.events = [*job.events, {"time": time.time(), "text": text[:2000]}][-messages.MAX_EVENTS :]
 
 
-def end_job(session: Session, job: Job, state: JobState, text: str) -> None:
+def end_job(session: Session, job: Job, state: messages.JobState, text: str) -> None:
     discard(session, job.checkpoint_file)
     job.state, job.lease, job.checkpoint_file = state, None, None
     job.error = text[:2000] if state == "failed" else None
@@ -98,7 +90,7 @@ class JobQueue:
                 },
             )
 
-    def renew(self, lease: Lease, progress: Progress | None) -> None:
+    def renew(self, lease: Lease, progress: messages.Progress | None) -> None:
         with self._database.writing() as session:
             job = _held(session, lease)
             job.lease_ends = time.time() + self._settings.lease_seconds
@@ -128,8 +120,8 @@ class JobQueue:
         lease: Lease,
         weights: Path,
         int8: Path | None,
-        progress: Progress,
-        serving: Serving,
+        progress: messages.Progress,
+        serving: messages.Serving,
         images: int,
     ) -> None:
         """Add a version, serve it and finish the job, all in one step."""

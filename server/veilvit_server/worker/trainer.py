@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 import tempfile
 import threading
 import time
@@ -192,11 +193,7 @@ def _known_cause(error: Exception) -> str | None:
     text = str(error).lower()  # torch, safetensors and SQLite give these only as text
     if isinstance(error, TrainingError):
         return str(error)
-    if (
-        getattr(error, "errno", None) == errno.ENOSPC
-        or "no space left" in text
-        or "is full" in text
-    ):
+    if getattr(error, "errno", None) == errno.ENOSPC or re.search("no space left|is full", text):
         return "The server's disk is full. Its operator must free some space."
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "alloc" in text:
         return "The trainer ran out of memory. Choose a smaller backbone, or a larger server."

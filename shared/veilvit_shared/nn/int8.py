@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.network import TileNetwork, Weights, scale
 
-# `Int8Linear`'s arguments in order, under the names that stored files give them.
+# `Int8Linear`'s parts in order, under the names that stored files give them.
 STORED_NAMES = ("whole", "steps", "bias", "gains", "shifts", "zero", "per_token")
 TOP_LEVEL = 255
 # Without VNNI, two products are summed in 16 bits, which larger weights would overflow.
@@ -32,17 +32,9 @@ class Int8Linear(nn.Module):
     stretched to fill them.
     """
 
-    def __init__(
-        self,
-        quantised: Tensor,
-        scales: Tensor,
-        bias: Tensor,
-        gains: Tensor,
-        shifts: Tensor,
-        zero: Tensor,
-        per_token: Tensor,
-    ) -> None:
+    def __init__(self, *parts: Tensor) -> None:
         super().__init__()
+        quantised, scales, bias, gains, shifts, zero, per_token = parts
         self._per_token, self._bias = bool(per_token), bias
         self._below, self._above = -zero, TOP_LEVEL - zero
         self._start = zero + 0.5  # levels are cut off, not rounded

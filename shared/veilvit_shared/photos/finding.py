@@ -10,15 +10,8 @@ _PHOTO_NAME = re.compile(
     r"\.(jpe?g|jpe|jfif|png|hei[cf]|hif|webp|tiff?|bmp|gif|avif)$", re.IGNORECASE
 )
 _CLUTTER = {
-    *(
-        "__macosx",
-        "icon\r",
-        "thumbs.db",
-        "desktop.ini",
-        "$recycle.bin",
-        "system volume information",
-    ),
-    *("lost+found", "@eadir", "@recycle", "#recycle", "#snapshot"),
+    *("__macosx", "icon\r", "thumbs.db", "desktop.ini", "$recycle.bin", "lost+found", "@eadir"),
+    *("system volume information", "@recycle", "#recycle", "#snapshot"),
     *("veilvit-audit", "veilvit-demo", "veilvit-experiments", "veilvit-dry-run.png"),
 }
 

@@ -8,23 +8,12 @@ import ssl
 import threading
 import time
 from collections.abc import Iterable, Mapping
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from veilvit_shared.errors import (
-    REFUSALS,
-    BadReplyError,
-    BusyError,
-    InputError,
-    RateError,
-    RefusedError,
-    TokenError,
-    UnreachableError,
-    VeilvitError,
-    first_problem,
-)
+from veilvit_shared import errors
 from veilvit_shared.protocol.messages import ErrorReply
 
 MAX_REPLY_BYTES = 16 * 2**20
@@ -36,7 +25,14 @@ _SLOWEST_BYTES_PER_SECOND = 10_000
 _MAX_HEAD_BYTES = 2**18
 
 Reply = TypeVar("Reply", bound=BaseModel)
-Content = bytes | Iterable[bytes] | None  # an iterable is read again for each try
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    content: bytes | Iterable[bytes] | None = None  # an iterable is read again for each try
+    headers: Mapping[str, str] | None = None
+    repeatable: bool = True  # if not, it is sent again only where it can't have been acted on
 
 
 def checked_url(server: str) -> httpx.URL:
@@ -46,7 +42,7 @@ def checked_url(server: str) -> httpx.URL:
         url = httpx.URL()
     well_formed = url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16
     if not well_formed or url.userinfo or url.query:
-        raise InputError(
+        raise errors.InputError(
             "The server's address is not a plain http:// or https:// URL.",
             "Write it like http://127.0.0.1:8420, with no password or query.",
         )
@@ -65,7 +61,7 @@ def trusting(authority: str) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cadata=authority)
     except (ssl.SSLError, TypeError, ValueError):
-        raise InputError(
+        raise errors.InputError(
             "The certificate authority can't be read.", "Give its certificate, as PEM."
         ) from None
 
@@ -77,12 +73,12 @@ class Connection:
         url = checked_url(server)
         secure = url.scheme == "https"
         if not (secure or allow_http or is_loopback(url.host)):
-            raise InputError(
+            raise errors.InputError(
                 f"{url} is plain HTTP, so anyone on the way could read the token.",
                 "Use https://, or pass --allow-http on a network that you trust.",
             )
         if not re.fullmatch(r"[!-~]+", token):
-            raise TokenError(
+            raise errors.TokenError(
                 "The token has spaces or characters that no token has.", "Copy it again."
             )
         self.server, self.authority = str(url), authority
@@ -103,61 +99,33 @@ class Connection:
         self._closed.set()
         self._http.close()
 
-    def call(
-        self,
-        method: str,
-        path: str,
-        kind: type[Reply],
-        message: BaseModel | None = None,
-        *,
-        repeatable: bool = True,
-    ) -> Reply:
+    def call(self, request: Request, kind: type[Reply], message: BaseModel | None = None) -> Reply:
         """Send a JSON message, if any, and read the reply as `kind`."""
         content = message.model_dump_json().encode() if message else None
         headers = {"Content-Type": "application/json"}
-        body, _ = self.send(method, path, content, headers, repeatable=repeatable)
+        body, _ = self.send(request._replace(content=content, headers=headers))
         try:
             return kind.model_validate_json(body)
         except ValidationError as error:
-            raise self.bad_reply(first_problem(error)) from None
+            raise self.bad_reply(errors.first_problem(error)) from None
 
-    def send(
-        self,
-        method: str,
-        path: str,
-        content: Content = None,
-        headers: Mapping[str, str] | None = None,
-        *,
-        repeatable: bool = True,
-    ) -> tuple[bytes, httpx.Headers]:
-        body = io.BytesIO()
-        reply = self.stream(method, path, body, MAX_REPLY_BYTES, content, headers, repeatable)
-        return body.getvalue(), reply
+    def send(self, request: Request) -> tuple[bytes, httpx.Headers]:
+        headers = self.stream(request, body := io.BytesIO(), MAX_REPLY_BYTES)
+        return body.getvalue(), headers
 
-    def stream(
-        self,
-        method: str,
-        path: str,
-        sink: IO[bytes],
-        limit: int,
-        content: Content = None,
-        headers: Mapping[str, str] | None = None,
-        repeatable: bool = True,
-    ) -> httpx.Headers:
-        """Write a reply of at most `limit` bytes to `sink`, and try again while the server is away.
-
-        A request that is not `repeatable` is sent again only if it can't have been acted on.
-        """
+    def stream(self, request: Request, sink: IO[bytes], limit: int) -> httpx.Headers:
+        """Write a reply of at most `limit` bytes to `sink`. Try again while the server is away."""
         pause, first_failure = 0.25, None
         while True:
             try:
-                return self._once(method, path, sink, limit, content, headers)
-            except (BusyError, RateError) as error:
-                failure: VeilvitError = error
+                return self._once(request, sink, limit)
+            except (errors.BusyError, errors.RateError) as error:
+                failure: errors.VeilvitError = error
                 pause = max(pause, 1)  # what our server's Retry-After asks for
             except httpx.TransportError as error:
                 failure = self._unreachable(error)
-                if not (repeatable or isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)):
+                unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+                if not (request.repeatable or unsent):
                     raise failure from None
             first_failure = first_failure or time.monotonic()
             patience = RETRY_SECONDS if self._reached else _FIRST_CONTACT_SECONDS
@@ -166,21 +134,14 @@ class Connection:
                 raise failure
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def bad_reply(self, problem: str) -> BadReplyError:
-        return BadReplyError(
+    def bad_reply(self, problem: str) -> errors.BadReplyError:
+        return errors.BadReplyError(
             f"The reply from {self.server} can't be used ({problem}).",
             "Check that a veilvit server is at this address, and ask its operator for the log.",
         )
 
-    def _once(
-        self,
-        method: str,
-        path: str,
-        sink: IO[bytes],
-        limit: int,
-        content: Content,
-        headers: Mapping[str, str] | None,
-    ) -> httpx.Headers:
+    def _once(self, request: Request, sink: IO[bytes], limit: int) -> httpx.Headers:
+        method, path, content, headers, _ = request
         sink.seek(0)
         sink.truncate()
         watch = {"trace": self._heads.trace}
@@ -215,14 +176,14 @@ class Connection:
             if status in (429, 502, 503, 504):  # from a proxy in front of the server
                 return httpx.ProxyError(f"HTTP status {status}")
             return self.bad_reply(f"HTTP status {status}")
-        return REFUSALS.get(reply.code, RefusedError)(reply.error, reply.hint)
+        return errors.REFUSALS.get(reply.code, errors.RefusedError)(reply.error, reply.hint)
 
-    def _unreachable(self, error: httpx.TransportError) -> UnreachableError:
+    def _unreachable(self, error: httpx.TransportError) -> errors.UnreachableError:
         hint = "Check the address, and that `veilvit-server serve` is running there."
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             hint = "Check the address. For a private authority, the owner passes --ca-file."
         cause = str(error) or type(error).__name__
-        return UnreachableError(f"Can't reach the server at {self.server} ({cause}).", hint)
+        return errors.UnreachableError(f"Can't reach the server at {self.server} ({cause}).", hint)
 
 
 class _EndlessHeadError(Exception):
