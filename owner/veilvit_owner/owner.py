@@ -79,7 +79,7 @@ class Owner:
             self._prepare(Path(photos), name, chosen, epochs, recipe or "default")
         else:
             self._check_same_request(photos, name, options)
-            self._finish_rotation(name)
+            self._finish_rotation(name, self._remote.find(name))
         keys, plan = self.home.keys(name), self.home.plan(name)
         source = parse_path(plan.source) if photos is None else Path(photos)
         return send_missing(self._remote, name, keys, plan, root_of(source), self._reporter)
@@ -95,10 +95,10 @@ class Owner:
     ) -> ModelInfo:
         """Upload the photos that a model lacks, and train its next version on old and new."""
         check_training(epochs)
-        keys, plan = self._current_keys(name), self.home.plan(name)
+        (model, keys), plan = self._current(name), self.home.plan(name)
         dataset = find_dataset(Path(photos))
         stored = Counter(split for split, _ in stored_shards(self._remote, name, plan))
-        if self._remote.describe(name).job:  # forget what an interrupted `add` never sent
+        if model.job:  # forget what an interrupted `add` never sent
             shards = {split: each[: stored[split]] for split, each in plan.shards.items()}
             plan = plan.model_copy(update={"shards": shards})
         from veilvit_owner.workflow.planning import extend
@@ -175,12 +175,12 @@ class Owner:
 
     def rotate(self, name: str) -> ModelInfo:
         """Move a model, its versions and its photos to new keys. All its invitations end."""
-        if not self._finish_rotation(name):
-            self._current_keys(name)
-            from veilvit_owner.workflow.rotation import rotate
+        key_id, (model, keys) = self.home.keys(name).key_id, self._current(name)
+        if keys.key_id != key_id:  # an earlier rotation has just been finished
+            return model
+        from veilvit_owner.workflow.rotation import rotate
 
-            rotate(self._remote, self.home, self._remote.describe(name), self._reporter)
-        return self._remote.describe(name)
+        return rotate(self._remote, self.home, model, self._reporter)
 
     def rollback(self, name: str, version: int | None = None) -> ModelInfo:
         """Serve another version: by default, the one before that which is served."""
@@ -215,7 +215,7 @@ class Owner:
     def download(self, name: str, out: str | Path, *, decrypt: bool = False) -> None:
         """Save the served weights as safetensors. Decrypted, plain timm loads them."""
         refuse_existing(Path(out))
-        keys = self._current_keys(name)
+        keys = self._current(name)[1]
         from veilvit_owner.workflow.export import download
 
         download(self._remote, name, keys, Path(out), decrypt)
@@ -224,7 +224,7 @@ class Owner:
 
     def register_watermark(self, name: str, photos: str | Path) -> "Registration":
         """Make a record that recognises the served version, and a commitment to publish."""
-        keys = self._current_keys(name)
+        keys = self._current(name)[1]
         from veilvit_owner.watermark.registration import register
 
         return register(self._remote, self.home, name, keys, Path(photos), self._reporter)
@@ -243,8 +243,8 @@ class Owner:
         if not self.home.has(name):
             self._remote.delete(name)
             return None
-        self._finish_rotation(name)
-        info, keys = self._remote.find(name), self.home.keys(name)
+        self._finish_rotation(name, info := self._remote.find(name))
+        keys = self.home.keys(name)
         if (begun := self.home.next_keys(name)) and self._remote.find(begun.rotation_name):
             self._remote.delete(begun.rotation_name)
         if info is not None:
@@ -293,19 +293,16 @@ class Owner:
             )
             raise errors.InputError(f"Model {name!r} already exists, with other photos.", hint)
 
-    def _finish_rotation(self, name: str) -> bool:
+    def _finish_rotation(self, name: str, model: ModelInfo | None) -> None:
         """Catch up, if the server took the new keys and its reply never came."""
-        begun = self.home.next_keys(name)
-        info = self._remote.find(name) if begun else None
-        if taken := bool(begun and info and info.key_id == begun.key_id):
+        if model and (begun := self.home.next_keys(name)) and model.key_id == begun.key_id:
             self.home.adopt_next_keys(name)
-        return taken
 
     def _client(self, name: str) -> Client:
         return Client(self._own_invitation(name), allow_http=True)  # the address was checked
 
     def _own_invitation(self, name: str) -> Invitation:
-        keys, connection = self._current_keys(name), self._remote.connection
+        keys, connection = self._current(name)[1], self._remote.connection
         return Invitation(
             server=connection.server,
             authority=connection.authority,
@@ -316,16 +313,15 @@ class Owner:
             classes=keys.classes,
         )
 
-    def _current_keys(self, name: str) -> Keys:
-        self._finish_rotation(name)
-        info, keys = self._remote.describe(name), self.home.keys(name)
-        if info.key_id != keys.key_id:
+    def _current(self, name: str) -> tuple[ModelInfo, Keys]:
+        self._finish_rotation(name, model := self._remote.describe(name))
+        if model.key_id != (keys := self.home.keys(name)).key_id:
             raise errors.KeyMismatchError(
                 f"Key mismatch: the server's model {name!r} was not made with the keys in "
                 f"{self.home.folder(name)}.",
                 "Check --server and --home.",
             )
-        return keys
+        return model, keys
 
     def _follow(self, name: str) -> ModelInfo:
         epochs_told = 0

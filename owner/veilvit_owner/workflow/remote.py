@@ -63,9 +63,9 @@ class Remote:
         choice = messages.ServeRequest(version=version)
         return self._call(_on("PUT", name, "/served"), ModelInfo, choice)
 
-    def rotate(self, name: str, successor: str) -> None:
+    def rotate(self, name: str, successor: str) -> ModelInfo:
         swap = messages.RotationRequest(successor=successor)
-        self._call(_on("POST", name, "/rotation", repeatable=False), ModelInfo, swap)
+        return self._call(_on("POST", name, "/rotation", repeatable=False), ModelInfo, swap)
 
     def invite(self, name: str, seconds: float | None) -> messages.IssuedToken:
         request = _on("POST", name, "/invitations", repeatable=False)

@@ -23,7 +23,7 @@ from veilvit_shared.errors import ConflictError
 from veilvit_shared.protocol.messages import ACTIVE_STATES, ModelInfo, ModelRequest
 
 
-def rotate(remote: Remote, home: Home, model: ModelInfo, reporter: Reporter) -> None:
+def rotate(remote: Remote, home: Home, model: ModelInfo, reporter: Reporter) -> ModelInfo:
     name, old = model.name, home.keys(model.name)
     if model.state in ACTIVE_STATES:
         raise ConflictError(f"Model {name!r} is training.", "Wait for it, or cancel it.")
@@ -43,8 +43,9 @@ def rotate(remote: Remote, home: Home, model: ModelInfo, reporter: Reporter) -> 
         shard = _rekeyed(remote, remote.download_shard(name, split, number), old, new)
         remote.upload_shard(copy.name, split, number, shard)
         reporter.progress("Moving photos to the new keys", done / len(missing))
-    remote.rotate(name, copy.name)
+    rotated = remote.rotate(name, copy.name)
     home.adopt_next_keys(name)
+    return rotated
 
 
 def _fresh(old: Keys) -> Keys:
