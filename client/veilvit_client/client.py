@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -32,9 +33,22 @@ class Prediction:
     confidence: float
     top: list[Score]
 
+    @classmethod
+    def from_logits(cls, logits: NDArray[np.float32], classes: list[str], top: int) -> Self:
+        """For one row of `logits` in the order of `classes`, listing the `top` likeliest."""
+        odds = np.exp(logits.astype(np.float64) - logits.max())
+        ranked = np.argsort(-odds, kind="stable")[: max(top, 1)]
+        scores = [Score(classes[i], float(odds[i] / odds.sum())) for i in ranked]
+        return cls(scores[0].label, scores[0].confidence, scores)
 
-class Client:
-    """Queries the one model that an invitation is for."""
+
+class Client(AbstractContextManager["Client"]):
+    """Queries the one model that `invitation`, or the file of that name, is for.
+
+    A bad invitation raises InputError, and so does plain HTTP beyond loopback without `allow_http`.
+    A query raises TokenError or KeyMismatchError once the invitation has ended, another
+    RefusedError if the server refuses it, and otherwise UnreachableError or BadReplyError.
+    """
 
     def __init__(self, invitation: Invitation | str | Path, *, allow_http: bool = False) -> None:
         if not isinstance(invitation, Invitation):
@@ -47,32 +61,34 @@ class Client:
             authority=invitation.authority,
         )
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def close(self) -> None:
+        """Close the connection, as leaving a `with` block does."""
         self._connection.close()
 
     def encrypt(self, photo: Photo) -> Pixels:
-        """Exactly what would be sent for a photo: (tiles, values)."""
+        """Exactly what would be sent for `photo`: (tiles, values). It raises PhotoError."""
         return encrypt_photo(self.invitation.cipher, photo)
 
     def predict(self, photo: Photo, *, top: int = 3) -> Prediction:
+        """Classify `photo`: a path, a file's bytes, a Pillow image or a uint8 array.
+
+        The answer lists the `top` likeliest classes. An unreadable photo raises PhotoError.
+        """
         return self.name(self.logits(self.encrypt(photo)[None])[0], top)
 
     def predict_many(
         self, photos: Iterable[Photo], *, top: int = 3
     ) -> Iterator[Prediction | PhotoError]:
-        """One result for each photo, in order. An unreadable photo yields its error."""
+        """`predict` for each of `photos`, in order. An unreadable one yields its PhotoError."""
         return self.predict_encrypted(read_each(self.encrypt, photos), top=top)
 
     def predict_encrypted(
         self, encrypted: Iterable[Pixels | PhotoError], *, top: int = 3
     ) -> Iterator[Prediction | PhotoError]:
-        """The same for what `encrypt` gave. Two batches are under way, so no side waits."""
+        """`predict_many` for photos that are `encrypted` already."""
 
         def ask(batch: list[Pixels | PhotoError]) -> list[Prediction | PhotoError]:
             readable = [tiles for tiles in batch if not isinstance(tiles, PhotoError)]
@@ -81,10 +97,10 @@ class Client:
 
         remaining = iter(encrypted)
         batches = iter(lambda: list(itertools.islice(remaining, _BATCH_IMAGES)), [])
-        return itertools.chain.from_iterable(in_parallel(ask, batches, threads=2))
+        return itertools.chain.from_iterable(in_parallel(ask, batches, threads=2))  # neither waits
 
     def logits(self, tiles: Pixels) -> NDArray[np.float32]:
-        """Scores for encrypted (images, tiles, values), in the order of `invitation.classes`."""
+        """Scores for up to 64 images' encrypted `tiles`, in the order of `invitation.classes`."""
         if tiles.dtype != np.uint8:
             raise InputError(
                 f"Tiles must be uint8, not {tiles.dtype}.", "Make them with `encrypt`."
@@ -105,9 +121,5 @@ class Client:
         return logits
 
     def name(self, logits: NDArray[np.float32], top: int = 3) -> Prediction:
-        """One row of `logits`, as classes and confidences."""
-        odds = np.exp(logits.astype(np.float64) - logits.max())
-        shares = odds / odds.sum()
-        ranked = np.argsort(-shares, kind="stable")[: max(top, 1)]
-        scores = [Score(self.invitation.classes[i], float(shares[i])) for i in ranked]
-        return Prediction(scores[0].label, scores[0].confidence, scores)
+        """One row of `logits`, as the `top` classes and their confidences."""
+        return Prediction.from_logits(logits, self.invitation.classes, top)
