@@ -3,13 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from veilvit_shared.errors import PhotoError, VeilvitError
+from veilvit_shared import errors
+from veilvit_shared.errors import *  # noqa: F403
 
 if TYPE_CHECKING:
     from veilvit_client.client import Client, Prediction, Score
     from veilvit_shared.cipher.invitation import Invitation
+    from veilvit_shared.photos.reading import Photo
 
-__all__ = ["Client", "Invitation", "PhotoError", "Prediction", "Score", "VeilvitError"]
+__all__ = ["Client", "Invitation", "Photo", "Prediction", "Score"]
+__all__ += errors.__all__
 
 
 def __getattr__(name: str) -> Any:

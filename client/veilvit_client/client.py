@@ -82,13 +82,13 @@ class Client(AbstractContextManager["Client"]):
     def predict_many(
         self, photos: Iterable[Photo], *, top: int = 3
     ) -> Iterator[Prediction | PhotoError]:
-        """`predict` for each of `photos`, in order. An unreadable one yields its PhotoError."""
+        """The `top` classes for each of `photos`. An unreadable one yields its PhotoError."""
         return self.predict_encrypted(read_each(self.encrypt, photos), top=top)
 
     def predict_encrypted(
         self, encrypted: Iterable[Pixels | PhotoError], *, top: int = 3
     ) -> Iterator[Prediction | PhotoError]:
-        """`predict_many` for photos that are `encrypted` already."""
+        """The same, with the `top` classes, for photos that are `encrypted` already."""
 
         def ask(batch: list[Pixels | PhotoError]) -> list[Prediction | PhotoError]:
             readable = [tiles for tiles in batch if not isinstance(tiles, PhotoError)]

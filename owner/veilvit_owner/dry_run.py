@@ -47,6 +47,7 @@ class _Recorder(Reporter):
 def dry_run(
     photos: str | Path, options: Options | None = None, reporter: Reporter | None = None
 ) -> DryRun:
+    """What `photos` and `options` would send, or their InputError. `reporter` gets progress."""
     dataset, recorder = find_dataset(Path(photos)), _Recorder(reporter or Reporter())
     keys, selection = choose(dataset, options or Options(), None, recorder)
     cipher, tiling = keys.cipher, keys.cipher.tiling

@@ -37,6 +37,7 @@ class _Contents(Message):
 
 
 def export_keys(home: Home, name: str, out: str | Path, passphrase: str) -> None:
+    """Save model `name` of `home` to a new file `out` under `passphrase`, or raise InputError."""
     contents = _Contents(name=name, keys=home.keys(name), plan=home.plan(name))
     if len(passphrase) < SHORTEST_PASSPHRASE:
         raise InputError(
@@ -49,7 +50,10 @@ def export_keys(home: Home, name: str, out: str | Path, passphrase: str) -> None
 
 
 def import_keys(home: Home, bundle: str | Path, passphrase: str) -> str:
-    """Returns the model's name. Keys that are there already are never overwritten."""
+    """Bring `bundle` into `home`, and return its model's name.
+
+    A wrong `passphrase`, or other keys under that name, raise InputError.
+    """
     hint = "Give a file made by `veilvit-owner export-keys`."
     sealed = read_record(Path(bundle), _Sealed, "a key bundle that this version reads", hint)
     try:

@@ -10,21 +10,18 @@ from veilvit_owner.method.keys import can_fix
 from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.cipher.tiling import Scheme, Tiling
 from veilvit_shared.errors import InputError
-from veilvit_shared.protocol.backbones import (
-    ARCHITECTURES,
-    DEFAULT_BACKBONE,
-    Geometry,
-    architecture_of,
-)
+from veilvit_shared.protocol.backbones import DEFAULT_BACKBONE, Geometry, geometry_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """How a model is made. A choice that can't work raises InputError."""
+
     scheme: Scheme = "mosaic"
-    backbone: str = DEFAULT_BACKBONE
-    fixed_blocks: int = 0
-    fixed_pixels: int = 0
-    keep_near_duplicates: bool = False
+    backbone: str = DEFAULT_BACKBONE  # a timm name
+    fixed_blocks: int = 0  # the paper's N_bs
+    fixed_pixels: int = 0  # the paper's N_ps
+    keep_near_duplicates: bool = False  # although in mosaic they give their scene away
     patch_size: int | None = None  # if not the backbone's own
 
     def __post_init__(self) -> None:
@@ -35,7 +32,7 @@ class Options:
                 "--fixed-blocks has no meaning in mosaic, where each image has its own order.",
                 "Leave it out, or add --scheme paper.",
             )
-        own = ARCHITECTURES[architecture_of(self.backbone)]
+        own = geometry_of(self.backbone)
         if self.fixed_blocks and not own.has_positions:
             raise InputError(
                 "--fixed-blocks has no meaning for a Swin, which has no position rows.",
@@ -47,8 +44,13 @@ class Options:
                 f"Choose {own.patch_sizes[0]} to {own.patch_sizes[-1]}.",
             )
         tiling = self.tiling()
-        _check_fixed("--fixed-blocks", self.fixed_blocks, tiling.tiles)
-        _check_fixed("--fixed-pixels", self.fixed_pixels, tiling.patch_values)
+        for flag, fixed, size in (
+            ("--fixed-blocks", self.fixed_blocks, tiling.tiles),
+            ("--fixed-pixels", self.fixed_pixels, tiling.patch_values),
+        ):
+            if not can_fix(size, fixed):
+                hint = f"Choose 0 to {size}, but not {size - 1}: one alone has nowhere to move."
+                raise InputError(f"{flag} can't be {fixed} with this backbone.", hint)
 
     @classmethod
     def of(cls, keys: Keys, plan: Plan) -> Self:
@@ -68,8 +70,7 @@ class Options:
 
     @property
     def geometry(self) -> Geometry:
-        own = ARCHITECTURES[architecture_of(self.backbone)]
-        return own.with_patch(self.patch_size) if self.patch_size else own
+        return geometry_of(self.backbone, self.patch_size)
 
     def tiling(self, photo_side: float = math.inf) -> Tiling:
         return SCHEMES[self.scheme].tiling_for(self.geometry, photo_side)
@@ -87,11 +88,3 @@ def differences(asked: Asked, keys: Keys, plan: Plan) -> list[str]:
     if asked.get("backbone") == keys.network.architecture:
         del made_with["backbone"]
     return [f"{name} {own}" for name, own in made_with.items() if asked.get(name, own) != own]
-
-
-def _check_fixed(flag: str, fixed: int, size: int) -> None:
-    if not can_fix(size, fixed):
-        raise InputError(
-            f"{flag} can't be {fixed} with this backbone.",
-            f"Choose 0 to {size}, but not {size - 1}: one position alone has nowhere to move.",
-        )

@@ -3,9 +3,10 @@
 import re
 import time
 from collections import Counter
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from veilvit_client import Client
 from veilvit_owner.data.datasets import classes_of, contents_digest, find_dataset, root_of
@@ -30,8 +31,18 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.3
 
 
-class Owner:
-    """An argument left out is read from VEILVIT_SERVER, VEILVIT_TOKEN and so on."""
+class Owner(AbstractContextManager["Owner"]):
+    """The owner of the models that `token` reaches on `server`, with their keys in `home`.
+
+    `allow_http` permits plain HTTP beyond loopback, and `ca_file` names a private authority. Each
+    of these five that is left out is read from its VEILVIT_ variable. `reporter` receives notes,
+    warnings and progress.
+
+    In every method, `name` is the model's, and `photos` is a folder, zip or CSV. Bad arguments,
+    missing keys and an `out` that exists raise InputError. A model that the server lacks raises
+    NotFoundError, and one under other keys KeyMismatchError. Any call may also raise another
+    RefusedError, UnreachableError or BadReplyError.
+    """
 
     def __init__(
         self,
@@ -54,13 +65,11 @@ class Owner:
         self._reporter = reporter or Reporter()
         self.home = Home(settings.home)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def close(self) -> None:
+        """Close the connection, as leaving a `with` block does."""
         self._remote.connection.close()
 
     def upload(
@@ -72,7 +81,7 @@ class Owner:
         epochs: int | None = None,
         recipe: RecipeName | None = None,
     ) -> ModelInfo:
-        """Make and save keys, then encrypt and send the model and photos. Repeat it to resume."""
+        """The first half of `train`, which later uses these `options`, `epochs` and `recipe`."""
         check_training(epochs, recipe)
         if photos is not None and not self.home.has(name):
             chosen = options if isinstance(options, Options) else Options(**options or {})
@@ -93,7 +102,10 @@ class Owner:
         detach: bool = False,
         keep_near_duplicates: bool = False,
     ) -> ModelInfo:
-        """Upload the photos that a model lacks, and train its next version on old and new."""
+        """Send the photos that a model lacks, and train its next version on old and new.
+
+        `keep_near_duplicates` is as in `Options`, and `epochs`, `detach` and errors as in `train`.
+        """
         check_training(epochs)
         (model, keys), plan = self._current(name), self.home.plan(name)
         dataset = find_dataset(Path(photos))
@@ -119,7 +131,10 @@ class Owner:
     ) -> ModelInfo:
         """Upload, fine-tune and serve. Repeat it, with or without `photos`, to pick it up again.
 
-        A model that is already trained is trained anew only for other `epochs` or another `recipe`.
+        `options` are fixed when the keys are made; a dict names only some of them. A model that
+        is already trained is trained anew only for other `epochs` or another `recipe`, "default"
+        or "paper". With `detach`, it returns once the job is queued. It raises TrainingError if
+        the job fails or is cancelled, and ConflictError if the name is taken or another job runs.
         """
         info = self.upload(photos, name=name, options=options, epochs=epochs, recipe=recipe)
         keys, plan, job = self.home.keys(name), self.home.plan(name), info.job
@@ -148,7 +163,10 @@ class Owner:
         server_url: str | None = None,
         expires: timedelta | None = None,
     ) -> Invitation:
-        """An invitation with a token of its own, saved to `out` if that is given."""
+        """An invitation with a token of its own, saved to `out` if that is given.
+
+        It ends after `expires`, and names `server_url` if clients reach the server elsewhere.
+        """
         server = str(checked_url(server_url)) if server_url else self._remote.connection.server
         if expires is not None and not timedelta() < expires <= timedelta(days=36_500):
             raise errors.InputError("An invitation can't last that long.", "Choose 1s to 36500d.")
@@ -160,21 +178,22 @@ class Owner:
             update={"id": issued.id, "token": issued.token, "server": server}
         )
         if out is not None:
-            invitation.save(Path(out))
+            invitation.save(out)
         return invitation
 
     def invitations(self, name: str) -> list[InvitationInfo]:
+        """A model's invitations, oldest first and without their tokens."""
         return self._remote.invitations(name)
 
     def revoke(self, name: str, invitation: str | Path) -> None:
-        """End an invitation, given by its id or its file. Its holder still has the image key."""
+        """End `invitation`, given by its id or its file. Its holder still has the image key."""
         identifier = str(invitation)
         if not re.fullmatch("[0-9a-f]{32}", identifier):
             identifier = str(Invitation.load(invitation).id)
         self._remote.revoke(name, identifier)
 
     def rotate(self, name: str) -> ModelInfo:
-        """Move a model, its versions and its photos to new keys. All its invitations end."""
+        """Move a model to new keys, ending its invitations. In training, it is a ConflictError."""
         key_id, (model, keys) = self.home.keys(name).key_id, self._current(name)
         if keys.key_id != key_id:  # an earlier rotation has just been finished
             return model
@@ -183,7 +202,7 @@ class Owner:
         return rotate(self._remote, self.home, model, self._reporter)
 
     def rollback(self, name: str, version: int | None = None) -> ModelInfo:
-        """Serve another version: by default, the one before that which is served."""
+        """Serve another `version` that is kept: by default, the one before the served one."""
         if version is None:
             info = self._remote.describe(name)
             earlier = [v.number for v in info.versions if v.number < (info.served_version or 0)]
@@ -205,7 +224,7 @@ class Owner:
     def report(
         self, name: str, out: str | Path, photos: str | Path | None = None, *, audit: bool = True
     ) -> None:
-        """Write an HTML page on a model: on `photos`, or else on those that it was made from."""
+        """Write an HTML page to `out`, on `photos` or the model's own. `audit` takes minutes."""
         from veilvit_owner.reports.model_report import write_report
 
         with self._client(name) as client:
@@ -213,7 +232,7 @@ class Owner:
             write_report(client, model, self.home, source, Path(out), audit, self._reporter)
 
     def download(self, name: str, out: str | Path, *, decrypt: bool = False) -> None:
-        """Save the served weights as safetensors. Decrypted, plain timm loads them."""
+        """Save the served weights to `out`. With `decrypt`, `load_exported` can run them."""
         refuse_existing(Path(out))
         keys = self._current(name)[1]
         from veilvit_owner.workflow.export import download
@@ -230,12 +249,15 @@ class Owner:
         return register(self._remote, self.home, name, keys, Path(photos), self._reporter)
 
     def status(self, name: str) -> ModelInfo:
+        """A model's versions and its latest job."""
         return self._remote.describe(name)
 
     def models(self) -> list[ModelInfo]:
+        """All of this owner's models on the server."""
         return self._remote.models()
 
     def cancel(self, name: str) -> ModelInfo:
+        """Stop a model's training. If it is not training, that is a ConflictError."""
         return self._remote.cancel(name)
 
     def delete(self, name: str) -> Path | None:

@@ -5,6 +5,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pydantic import ValidationError
 
+__all__ = [
+    "BadReplyError", "BusyError", "ConflictError", "DiskFullError", "ForbiddenError", "InputError",
+    "KeyMismatchError", "NotFoundError", "PhotoError", "QuotaError", "RateError", "RefusedError",
+    "TokenError", "TooLargeError", "TrainingError", "UnreachableError", "VeilvitError",
+]  # fmt: skip
+
 
 class VeilvitError(Exception):
     def __init__(self, message: str, hint: str = "") -> None:
@@ -39,58 +45,47 @@ class BadReplyError(VeilvitError):
 class RefusedError(VeilvitError):
     """The server refuses a request. It raises these, and owner and client raise them again."""
 
-    status = 400
-    code = "bad_request"
+    status, code = 400, "bad_request"
 
 
 class TokenError(RefusedError):
-    status = 401
-    code = "bad_token"
+    status, code = 401, "bad_token"
 
 
 class ForbiddenError(RefusedError):
-    status = 403
-    code = "forbidden"
+    status, code = 403, "forbidden"
 
 
 class NotFoundError(RefusedError):
-    status = 404
-    code = "not_found"
+    status, code = 404, "not_found"
 
 
 class ConflictError(RefusedError):
-    status = 409
-    code = "conflict"
+    status, code = 409, "conflict"
 
 
 class KeyMismatchError(RefusedError):
-    status = 409
-    code = "key_mismatch"
+    status, code = 409, "key_mismatch"
 
 
 class TooLargeError(RefusedError):
-    status = 413
-    code = "too_large"
+    status, code = 413, "too_large"
 
 
 class QuotaError(RefusedError):
-    status = 413
-    code = "over_quota"
+    status, code = 413, "over_quota"
 
 
 class RateError(RefusedError):
-    status = 429
-    code = "too_many_requests"
+    status, code = 429, "too_many_requests"
 
 
 class BusyError(RefusedError):
-    status = 503
-    code = "busy"
+    status, code = 503, "busy"
 
 
 class DiskFullError(RefusedError):
-    status = 507
-    code = "disk_full"
+    status, code = 507, "disk_full"
 
 
 REFUSALS: dict[str, type[RefusedError]] = {

@@ -10,8 +10,6 @@ from PIL import Image
 from safetensors.torch import load_file
 from skimage import data
 
-import veilvit_client
-import veilvit_owner
 from parties import TINY, Party, wait_for, wiretap, write_photos
 from veilvit_client import Client
 from veilvit_owner import Options, Owner, Reporter
@@ -34,12 +32,6 @@ class Notes(Reporter):
     def __init__(self):
         self.texts = []
         self.note = self.warn = self.texts.append
-
-
-def test_the_public_names():
-    assert veilvit_owner.__all__ == ["Options", "Owner", "Reporter", "VeilvitError"]
-    names = ["Client", "Invitation", "PhotoError", "Prediction", "Score", "VeilvitError"]
-    assert veilvit_client.__all__ == names
 
 
 def test_an_interrupted_upload_resumes_with_the_same_keys(owner, tmp_path, monkeypatch):

@@ -106,13 +106,17 @@ def audit(
     budget: Budget | None = None,
     reporter: Reporter | None = None,
 ) -> Audit:
-    """Attack a sample of a folder's photos, under throw-away keys. Nothing is sent anywhere."""
+    """Attack a sample of `photos` as `options` would send it, under throw-away keys.
+
+    `full`, or a `budget`, sets the effort. `reporter` gets the progress. Nothing is sent anywhere.
+    Too few readable photos raise InputError.
+    """
     options, listed = options or Options(), _list(Path(photos))
     tiling, budget = options.tiling(typical_side(listed)), budget or (FULL if full else QUICK)
-    return audit_photos(listed, options, tiling, reporter or Reporter(), budget)
+    return audit_listed(listed, options, tiling, reporter or Reporter(), budget)
 
 
-def audit_photos(
+def audit_listed(
     listed: list[Labelled],
     options: Options,
     tiling: Tiling,

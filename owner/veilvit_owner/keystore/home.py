@@ -12,8 +12,10 @@ _RESTORE = "Restore it from a backup, or upgrade veilvit if a newer version wrot
 
 
 class Home:
-    def __init__(self, root: Path) -> None:
-        self._root = root.expanduser()
+    """The keys in the folder `root`, such as ~/.veilvit."""
+
+    def __init__(self, root: str | Path) -> None:
+        self._root = Path(root).expanduser()
 
     def folder(self, name: str) -> Path:
         return self._root / "models" / checked_name(name)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from veilvit_client import Client
-from veilvit_owner.audit.run import Audit, audit_photos
+from veilvit_owner.audit.run import Audit, audit_listed
 from veilvit_owner.data.datasets import Labelled, find_dataset, root_of
 from veilvit_owner.data.photo_files import photo_bytes
 from veilvit_owner.keystore.home import Home
@@ -72,7 +72,7 @@ def write_report(
         answers, audit = answer(client, photos, reporter), None
         if with_audit:
             attacked = dataset.splits.get("train", photos)
-            audit = audit_photos(attacked, Options.of(keys, plan), keys.cipher.tiling, reporter)
+            audit = audit_listed(attacked, Options.of(keys, plan), keys.cipher.tiling, reporter)
         draft.write_text(_page(model, keys, answers, photos_are, audit), "utf-8")
 
 

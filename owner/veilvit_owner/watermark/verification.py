@@ -1,5 +1,6 @@
 """Checking a suspect's file against a record. It needs no server, key or photo."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,13 @@ class Verification:
 
 
 def verify(
-    records: list[Path], model_file: str | Path, commitment: str | Path | None = None
+    records: Iterable[str | Path], model_file: str | Path, commitment: str | Path | None = None
 ) -> Verification:
-    """The closest of the records. With a published `commitment`, only the one that it is for."""
-    loaded = {path: Record.load(path) for path in records}
+    """Compare `model_file` with the closest of `records`, or the one that `commitment` is for.
+
+    A record that is damaged, or a model that can't be compared, raises InputError.
+    """
+    loaded = {Path(path): Record.load(Path(path)) for path in records}
     if commitment is not None:
         hint = "Give the commitment that was published for this record."
         published = read_record(Path(commitment), Commitment, "a commitment", hint)

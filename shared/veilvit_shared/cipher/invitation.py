@@ -24,8 +24,10 @@ class Invitation(Message):
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
+        """Read the file at `path`. Any other kind of file raises InputError."""
         hint = "Ask the model's owner for a file made by `veilvit-owner invite`."
         return read_record(Path(path), cls, "an invitation that this version reads", hint)
 
-    def save(self, path: Path) -> None:
-        write_private(path, self.model_dump_json().encode())
+    def save(self, path: str | Path) -> None:
+        """Write a private file at `path`. If one is there, it raises InputError."""
+        write_private(Path(path), self.model_dump_json().encode())

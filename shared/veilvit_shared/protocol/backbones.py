@@ -119,3 +119,8 @@ def architecture_of(backbone: str) -> str:
             f"such as {', '.join(nearest or [DEFAULT_BACKBONE])}.",
         )
     return architecture
+
+
+def geometry_of(backbone: str, patch: int | None = None) -> Geometry:
+    own = ARCHITECTURES[architecture_of(backbone)]
+    return own.with_patch(patch) if patch else own

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
 from veilvit_shared.errors import InputError
-from veilvit_shared.protocol.backbones import ARCHITECTURES, Geometry, Pooling
+from veilvit_shared.protocol.backbones import ARCHITECTURES, Geometry, Pooling, geometry_of
 
 CHECKSUM_HEADER = "X-Checksum-SHA256"
 MAX_EVENTS = 100
@@ -71,8 +71,7 @@ class NetworkSpec(Message):
 
     @property
     def geometry(self) -> Geometry:
-        own = ARCHITECTURES[self.architecture]
-        return own.with_patch(self.patch) if self.patch else own
+        return geometry_of(self.architecture, self.patch)
 
     @property
     def ordered(self) -> bool:
