@@ -19,7 +19,7 @@ import psutil
 from veilvit_client import Client
 from veilvit_owner import Options, Owner
 from veilvit_owner.cli.demo import local_server, write_samples
-from veilvit_shared.photos.finding import find_photos
+from veilvit_owner.data.photo_files import photos_under
 from veilvit_shared.protocol.inference import encode_query
 
 IMAGES_A_QUERY = 4
@@ -76,7 +76,7 @@ def main() -> None:
             owner.train(photos, name="m", options=options, epochs=1)
             with Client(owner.invite("m")) as client:
                 minutes = int(sys.argv[1]) if len(sys.argv) > 1 else 10
-                asyncio.run(overload(client, next(find_photos(photos)), minutes, server))
+                asyncio.run(overload(client, next(photos_under(photos)), minutes, server))
 
 
 if __name__ == "__main__":

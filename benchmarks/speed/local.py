@@ -11,8 +11,8 @@ from skimage import data
 from torchvision import transforms
 
 from veilvit_client import Client
+from veilvit_owner.data.photo_files import photos_under
 from veilvit_shared.cipher import SCHEMES
-from veilvit_shared.photos.finding import find_photos
 
 REPEATS = 15
 
@@ -28,7 +28,7 @@ def phone_photo() -> bytes:
 
 
 def measure(bench: Bench) -> None:
-    large, small = phone_photo(), next(find_photos(bench.flowers / "test"))
+    large, small = phone_photo(), next(photos_under(bench.flowers / "test"))
     plain = transforms.Compose(
         [transforms.Resize(224), transforms.CenterCrop(224), transforms.PILToTensor()]
     )

@@ -22,10 +22,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from veilvit_client import Client
 from veilvit_owner import Owner
+from veilvit_owner.data.photo_files import photos_under
 from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import Hardware, choose_hardware
-from veilvit_shared.photos.finding import find_photos
 from veilvit_shared.photos.reading import read_for, read_photo
 from veilvit_shared.protocol.messages import ModelInfo
 
@@ -45,7 +45,7 @@ def latencies(ask: Ask, count: int = PHOTOS) -> Sequence[float]:
 
 
 def measure(bench: Bench) -> None:
-    unseen = list(find_photos(bench.flowers / "test"))
+    unseen = list(photos_under(bench.flowers / "test"))
     paths = [unseen[n * len(unseen) // PHOTOS] for n in range(PHOTOS)]
     pixels = [read_photo(path, 224) for path in paths]
     names = {(b, s): bench.model(b, s) for b in (SMALL, BASE) for s in SCHEMES}

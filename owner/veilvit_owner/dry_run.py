@@ -1,6 +1,7 @@
 """What `train` would send, worked out with no server and under throw-away keys."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,9 +37,9 @@ class _Recorder(Reporter):
     def warn(self, text: str) -> None:
         self.warn_of_each([text])
 
-    def warn_of_each(self, texts: list[str]) -> None:
-        self.shown += abridged(texts)
-        self.all += texts
+    def warn_of_each(self, texts: Iterable[str]) -> None:
+        self.shown += abridged(listed := list(texts))
+        self.all += listed
 
     def progress(self, task: str, fraction: float, seconds_left: float | None = None) -> None:
         self._reporter.progress(task, fraction, seconds_left)

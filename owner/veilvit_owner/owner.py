@@ -85,9 +85,9 @@ class Owner(AbstractContextManager["Owner"]):
         check_training(epochs, recipe)
         if photos is not None and not self.home.has(name):
             chosen = options if isinstance(options, Options) else Options(**options or {})
-            self._prepare(Path(photos), name, chosen, epochs, recipe or "default")
+            self._prepare(Path(photos), name, chosen, epochs=epochs, recipe=recipe or "default")
         else:
-            self._check_same_request(photos, name, options)
+            self._check_same(photos, name, options)
             self._finish_rotation(name, self._remote.find(name))
         keys, plan = self.home.keys(name), self.home.plan(name)
         source = parse_path(plan.source) if photos is None else Path(photos)
@@ -174,12 +174,10 @@ class Owner(AbstractContextManager["Owner"]):
             refuse_existing(Path(out))
         own = self._own_invitation(name)
         issued = self._remote.invite(name, expires.total_seconds() if expires else None)
-        invitation = own.model_copy(
-            update={"id": issued.id, "token": issued.token, "server": server}
-        )
+        made = own.model_copy(update={"id": issued.id, "token": issued.token, "server": server})
         if out is not None:
-            invitation.save(out)
-        return invitation
+            made.save(out)
+        return made
 
     def invitations(self, name: str) -> list[InvitationInfo]:
         """A model's invitations, oldest first and without their tokens."""
@@ -280,9 +278,7 @@ class Owner(AbstractContextManager["Owner"]):
         self._reporter.warn(f"The server had no model {name!r}, so only its keys were set aside.")
         return self.home.retire(name)
 
-    def _prepare(
-        self, photos: Path, name: str, options: Options, epochs: int | None, recipe: RecipeName
-    ) -> None:
+    def _prepare(self, photos: Path, name: str, options: Options, **planned: object) -> None:
         dataset = find_dataset(photos)
         classes_of(dataset.for_training()[0], photos)  # the quick checks come before torch loads
         if self._remote.find(name):
@@ -293,26 +289,20 @@ class Owner(AbstractContextManager["Owner"]):
         from veilvit_owner.workflow.preparation import prepare
 
         server, secret = self._remote.connection.server, self.home.secret()
-        keys, plan = prepare(dataset, options, epochs, recipe, server, secret, self._reporter)
+        keys, plan = prepare(dataset, options, secret, self._reporter, server=server, **planned)
         self.home.save(name, keys, plan)
         self._reporter.note(f"Keys saved in {self.home.folder(name)}. Back them up.")
 
-    def _check_same_request(
-        self, photos: str | Path | None, name: str, options: Asked | None
-    ) -> None:
+    def _check_same(self, photos: str | Path | None, name: str, options: Asked | None) -> None:
         keys, plan = self.home.keys(name), self.home.plan(name)
         hint = (
             f"Keys are never overwritten: pick it up with `veilvit-owner train --name {name}`, "
             "choose another name, or delete it first."
         )
-        if options and (made_with := ", ".join(differences(options, keys, plan))):
-            raise errors.InputError(
-                f"Model {name!r} exists with other options ({made_with}).", hint
-            )
+        if options and (own := ", ".join(differences(options, keys, plan))):
+            raise errors.InputError(f"Model {name!r} exists with other options ({own}).", hint)
         if photos and contents_digest(find_dataset(Path(photos))) not in plan.contents:
-            hint = (
-                f"Send the new ones with `veilvit-owner add --name {name}`, or choose another name."
-            )
+            hint = f"Send new ones with `veilvit-owner add --name {name}`, or choose another name."
             raise errors.InputError(f"Model {name!r} already exists, with other photos.", hint)
 
     def _finish_rotation(self, name: str, model: ModelInfo | None) -> None:

@@ -1,6 +1,7 @@
 """How long-running work tells its caller what is going on."""
 
 import logging
+from collections.abc import Iterable
 
 from veilvit_shared.terminal import abridged
 
@@ -18,9 +19,9 @@ class Reporter:
         """Receives `text` on a problem that does not stop the work."""
         _log.warning(text)
 
-    def warn_of_each(self, texts: list[str]) -> None:
+    def warn_of_each(self, texts: Iterable[str]) -> None:
         """`texts` of one kind. Three are passed on to `warn`, with a count of the rest."""
-        for text in abridged(texts):
+        for text in abridged(list(texts)):
             self.warn(text)
 
     def progress(self, task: str, fraction: float, seconds_left: float | None = None) -> None:

@@ -18,9 +18,8 @@ class _PlainHelp:
         shown = [each for each in self.get_params(context) if not getattr(each, "hidden", False)]
         commands = getattr(self, "commands", {})
         arguments = [_spelled(each) for each in shown if not isinstance(each, TyperOption)]
-        formatter.write_usage(
-            context.command_path, " ".join(["[OPTIONS]", *arguments, *["COMMAND"] * bool(commands)])
-        )
+        usage = " ".join(["COMMAND"] if commands else arguments)
+        formatter.write_usage(context.command_path, f"[OPTIONS] {usage}")
         self.format_help_text(context, formatter)
         sections = defaultdict(list)
         for name, command in commands.items():
@@ -46,26 +45,20 @@ class App(typer.Typer):
     def __init__(self, about: str) -> None:
         quiet: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False}
         super().__init__(cls=_Group, help=about, no_args_is_help=True, **quiet)
-        self.callback()(_top_options)
+        self.callback(invoke_without_command=True)(_top_options)
 
     def command(self, name: str | None = None, **settings: Any) -> Callable[[Run], Run]:
         return super().command(name, cls=_Command, **settings)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"veilvit {version('veilvit')}")
-        raise typer.Exit
-
-
 def _top_options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
 ) -> None:
-    pass
+    if version:
+        from importlib import metadata
+
+        print(f"veilvit {metadata.version('veilvit')}")
+        raise typer.Exit
 
 
 def _spelled(parameter: Any) -> str:

@@ -10,6 +10,7 @@ from PIL import Image
 
 from parties import TINY, Party, write_photos
 from veilvit_owner import Options, Reporter
+from veilvit_owner.data.photo_files import photos_under
 from veilvit_owner.experiments import runs as runs_module
 from veilvit_owner.experiments.adversarial import ThroughCipher, adversarial, craft
 from veilvit_owner.experiments.findings import Accuracy
@@ -19,7 +20,6 @@ from veilvit_owner.experiments.sweep import recommend, sweep
 from veilvit_owner.experiments.table1 import check_claims, table1
 from veilvit_owner.experiments.watermarks import watermarks
 from veilvit_owner.workflow.recipes import thesis_recipe
-from veilvit_shared.photos.finding import find_photos
 from veilvit_shared.photos.reading import read_for
 from veilvit_shared.protocol.backbones import ARCHITECTURES
 
@@ -161,7 +161,7 @@ def test_the_watermark_table(runs, small_images, tmp_path):
 
 def test_figure4_and_bad_input_from_the_command_line(source, tmp_path):
     cli = Party("owner", tmp_path)
-    rows = cli.json("reproduce", "figure4", next(find_photos(source)))["rows"]
+    rows = cli.json("reproduce", "figure4", next(photos_under(source)))["rows"]
     in_place = [(row["blocks_in_place"], row["values_in_place"]) for row in rows]
     assert in_place[:3] == [(196, 768), (0, 0), (128, 512)]
     assert max(in_place[3] + in_place[4]) < 10

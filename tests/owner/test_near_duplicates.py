@@ -8,7 +8,7 @@ from skimage import data
 from aligned import form
 from parties import needs_data
 from veilvit_owner.data.fingerprints import THUMBNAIL, find_near_duplicates, fingerprint
-from veilvit_shared.photos.finding import find_photos
+from veilvit_owner.data.photo_files import photos_under
 from veilvit_shared.photos.reading import read_photo
 
 SCENES = [
@@ -60,4 +60,4 @@ def test_plain_shapes_of_one_kind_are_not_copies():
 
 @needs_data("flowers.zip")
 def test_similar_photos_are_not_copies(unpack):
-    assert repeats(find_photos(unpack("flowers") / "test" / "tulips")) == {}
+    assert repeats(photos_under(unpack("flowers") / "test" / "tulips")) == {}

@@ -12,8 +12,8 @@ from skimage import data
 from parties import NETWORK, TINY
 from veilvit_owner.workflow.pretrained import plain_weights
 from veilvit_server.serving import runner
-from veilvit_server.serving.fast_path import calibrate_and_choose
-from veilvit_server.serving.runner import Pass, Runner, lead_for_some_tiles, leads, places_to_see
+from veilvit_server.serving.fast_path import calibrate_and_choose, lead_for_some_tiles
+from veilvit_server.serving.runner import Pass, Runner, leads, places_to_see
 from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.nn import int8 as quantising
 from veilvit_shared.nn.architectures import build_network

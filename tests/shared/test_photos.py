@@ -17,8 +17,8 @@ from PIL import Image, ImageCms, ImageOps
 from skimage import data
 
 from parties import needs_data
+from veilvit_owner.data.photo_files import photos_under
 from veilvit_shared.errors import PhotoError
-from veilvit_shared.photos.finding import find_photos
 from veilvit_shared.photos.reading import read_photo
 
 CAT = Image.fromarray(data.chelsea())
@@ -189,9 +189,9 @@ def clean_twin(path):
 @needs_data("formats.zip")
 def test_real_files_of_every_kind(unpack):
     upright = unpack("formats") / "exif" / "Landscape_1.jpg"
-    for path in find_photos(upright.parent):
+    for path in photos_under(upright.parent):
         assert difference(path, upright) < 4, path.name
-    for path in find_photos(unpack("formats") / "png"):
+    for path in photos_under(unpack("formats") / "png"):
         if path.name.startswith("x"):  # PngSuite's damaged files
             continue
         assert difference(path, clean_twin(path)) < 1, path.name

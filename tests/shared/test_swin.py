@@ -16,6 +16,7 @@ from skimage import data
 from parties import TINY, write_photos
 from veilvit_client import Client
 from veilvit_owner import Options
+from veilvit_owner.data.photo_files import photos_under
 from veilvit_owner.method.keys import make_keys
 from veilvit_owner.method.model_cipher import encrypt_model
 from veilvit_owner.workflow.pretrained import (
@@ -28,7 +29,6 @@ from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.nn.int8 import quantise, with_int8
-from veilvit_shared.photos.finding import find_photos
 from veilvit_shared.photos.reading import read_for
 from veilvit_shared.protocol.messages import NetworkSpec
 
@@ -90,7 +90,7 @@ def test_from_photos_to_plain_timm_with_a_size_that_does_not_divide(
     photos, name = write_photos(tmp_path / "photos", 3), f"{scheme}-{size}"
     options = Options(scheme=scheme, backbone=backbone, patch_size=size)
     owner.train(photos, name=name, options=options, epochs=1)
-    photo, served = next(find_photos(photos)), []
+    photo, served = next(photos_under(photos)), []
     for _ in range(2):
         with Client(owner.invite(name)) as client:
             served.append(client.logits(client.encrypt(photo)[None]))

@@ -78,10 +78,9 @@ class Attacks:
         key, count = self._cipher.key, len(blocks)
         known = np.concatenate([blocks, values])
         found = np.concatenate([np.full(len(key.blocks) - count, -1), known])
+        truth = model_key.blocks[:count] + model_key.values
         figures = {
-            "model_key_recovered": key_recovered(
-                known, model_key.blocks[:count] + model_key.values
-            ),
+            "model_key_recovered": key_recovered(known, truth),
             "image_key_recovered": key_recovered(found, key.blocks + key.values),
         }
         if not count:  # the model says nothing of their order

@@ -196,14 +196,11 @@ def _anneal(
             gain += lay_best_turn(a, old_b // turns)
             gain -= fit(b, layout[b])
             gain += lay_best_turn(b, old_a // turns)
-            if gain < -12 * temperature or gain < temperature * np.log(
-                ((bits & 0xFFFF) + 1) / 65536
-            ):
+            luck = ((bits & 0xFFFF) + 1) / 65536
+            if gain < -12 * temperature or gain < temperature * np.log(luck):
                 layout[a], layout[b] = old_a, old_b
         for cell in range(cells):
             for side in range(4):
                 if beside[cell, side] >= 0:
-                    touching[layout[cell] // turns, layout[beside[cell, side]] // turns] += (
-                        1 / samples
-                    )
-    return touching
+                    touching[layout[cell] // turns, layout[beside[cell, side]] // turns] += 1
+    return touching / np.float32(samples)

@@ -31,24 +31,13 @@ def describe(tiles: Pixels) -> Tensor:
     # Resizing and JPEG leave a faint lattice, whose phase betrays where a tile was cut.
     square = planes[:, :, 0].unflatten(2, (side, side))
     down, across = (_lattice(lines) for lines in (square, square.mT))
-    lattices = [
-        torch.cat([a, b] if number < 4 else [b, a], dim=2)
-        for number in range(8)
-        for a, b in [
-            (down.flip(2) if number & 1 else down, across.flip(2) if number & 2 else across)
-        ]
-    ]
-    roughness = square.diff(dim=2).abs().mean(dim=(2, 3)) + square.diff(dim=3).abs().mean(
-        dim=(2, 3)
-    )
-    own = torch.cat(
-        [
-            (colour - torch.tensor([128, 0, 0])) / 32,
-            contrast.log() - 2,
-            (roughness[..., None] + 0.3).log() - 1,
-        ],
-        dim=2,
-    )
+    lattices = []
+    for number in range(8):
+        pair = [down.flip(2) if number & 1 else down, across.flip(2) if number & 2 else across]
+        lattices.append(torch.cat(pair[::-1] if number & 4 else pair, dim=2))
+    steps = torch.stack([square.diff(dim=axis).abs().mean(dim=(2, 3)) for axis in (2, 3)], dim=2)
+    roughness = (steps.sum(dim=2, keepdim=True) + 0.3).log() - 1
+    own = torch.cat([(colour - torch.tensor([128, 0, 0])) / 32, contrast.log() - 2, roughness], 2)
     whole_image = torch.cat([own.mean(dim=1), own.std(dim=1)], dim=1)[:, None]
     unturned = torch.cat([own, whole_image.expand(-1, own.shape[1], -1) / 2], dim=2)
     return torch.cat(

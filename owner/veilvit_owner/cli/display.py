@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from datetime import datetime
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, Task, TaskProgressColumn, TimeRemainingColumn
@@ -13,7 +14,7 @@ from rich.text import Text
 
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.cipher import SCHEMES
-from veilvit_shared.protocol.messages import ModelInfo, VersionInfo
+from veilvit_shared.protocol.messages import ModelInfo
 from veilvit_shared.terminal import printable
 
 
@@ -53,7 +54,7 @@ class _TimeLeft(TimeRemainingColumn):
         return Text("" if seconds is None else f"{duration(seconds)} left")
 
 
-class TerminalReporter(Reporter):
+class TerminalReporter(Reporter, AbstractContextManager["TerminalReporter"]):
     def __init__(self) -> None:
         self._console = Console(stderr=True, soft_wrap=True)
         columns = ("{task.description}", BarColumn(), TaskProgressColumn(), _TimeLeft())
@@ -64,11 +65,7 @@ class TerminalReporter(Reporter):
             redirect_stdout=False,
             disable=not self._console.is_terminal,
         )
-        self._task = ""
-        self._quarter = 0
-
-    def __enter__(self) -> Self:
-        return self
+        self._task, self._quarter = "", 0
 
     def __exit__(self, *exception: object) -> None:
         if self._task and not self._bars.disable:
@@ -106,7 +103,12 @@ def models_table(models: Iterable[ModelInfo]) -> Table:
 
 def history_tables(model: ModelInfo) -> list[Table]:
     header = ("Version", "Made", "Photos", "Validation", "Runs in", "Agrees with fp32", "")
-    tables = [Table(header, [_version_row(v, model.served_version) for v in model.versions])]
+    versions = []
+    for v in model.versions:
+        checks = (_share(v.validation_accuracy), v.serving, _share(v.serving.agreement))
+        served = "served" * (v.number == model.served_version)
+        versions.append((v.number, moment(v.created), v.images, *checks, served))
+    tables = [Table(header, versions)]
     if job := model.job:
         best = job.progress.best
         epochs = [
@@ -136,18 +138,6 @@ def _validation_accuracy(model: ModelInfo) -> float | None:
     served = (version for version in model.versions if version.number == model.served_version)
     found = next(served, None) or (model.job.progress.best if model.job else None)
     return found.validation_accuracy if found else None
-
-
-def _version_row(version: VersionInfo, served: int | None) -> Sequence[object]:
-    return (
-        version.number,
-        moment(version.created),
-        version.images,
-        _share(version.validation_accuracy),
-        version.serving,
-        _share(version.serving.agreement),
-        "served" * (version.number == served),
-    )
 
 
 def _share(value: float | None) -> str:

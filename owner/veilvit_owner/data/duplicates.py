@@ -64,10 +64,8 @@ def without_near_duplicates(
                 "Add other scenes, or pass --keep-near-duplicates if the server may see these.",
             )
     reporter.warn_of_each(
-        [
-            f"Left out {repeat.path}: a near-duplicate of {first.path}"
-            for repeat, first in repeats.items()
-        ]
+        f"Left out {repeat.path}: a near-duplicate of {first.path}"
+        for repeat, first in repeats.items()
     )
     if repeats:
         reporter.warn(

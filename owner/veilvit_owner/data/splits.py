@@ -71,11 +71,8 @@ def divide(
         validation = []
         for group in sorted(groups.values(), key=len):
             label = group[0].label
-            if (
-                room[label] > 0
-                and len(group) < sizes[label]
-                and {p.label for p in group} == {label}
-            ):
+            one_class = {photo.label for photo in group} == {label}
+            if one_class and room[label] > 0 and len(group) < sizes[label]:
                 validation += group
                 room[label] -= len(group)
                 sizes[label] -= len(group)
@@ -87,19 +84,15 @@ def divide(
 def _report_copies(found: dict[str, list[Surveyed]], copies: Repeats, reporter: Reporter) -> None:
     split_of = {photo: split for split, photos in found.items() for photo in photos}
     reporter.warn_of_each(
-        [
-            f"Duplicate across splits, which flatters accuracy: {copy.path} ({split_of[copy]}) "
-            f"and {first.path} ({split_of[first]})"
-            for copy, first in copies.items()
-            if split_of[copy] != split_of[first]
-        ]
+        f"Duplicate across splits, which flatters accuracy: {copy.path} ({split_of[copy]}) "
+        f"and {first.path} ({split_of[first]})"
+        for copy, first in copies.items()
+        if split_of[copy] != split_of[first]
     )
     reporter.warn_of_each(
-        [
-            f"One photo in two classes: {copy.path} ({copy.label}) and {first.path} ({first.label})"
-            for copy, first in copies.items()
-            if copy.label != first.label
-        ]
+        f"One photo in two classes: {copy.path} ({copy.label}) and {first.path} ({first.label})"
+        for copy, first in copies.items()
+        if copy.label != first.label
     )
 
 
@@ -124,11 +117,9 @@ def _report_classes(selection: Selection, tested: set[str], reporter: Reporter) 
     for label in sorted(sizes):
         spellings[" ".join(label.casefold().split())].append(repr(label))
     reporter.warn_of_each(
-        [
-            f"{' and '.join(alike)} differ only in case or spacing, and stay separate classes."
-            for alike in spellings.values()
-            if len(alike) > 1
-        ]
+        f"{' and '.join(alike)} differ only in case or spacing, and stay separate classes."
+        for alike in spellings.values()
+        if len(alike) > 1
     )
     untaught = sorted(tested - set(sizes))
     reporter.warn_of_each([f"Class {label!r} has only test photos." for label in untaught])

@@ -117,10 +117,8 @@ def adversarial(
         runs.reporter.note(f"Attacking: {title}")
         sources = dict(zip(("noise", *_ATTACKS), (None, plain, guess, victim), strict=True))
         untouched = Accuracy.of(runs.right_answers(victim, photos.test), len(labels))
-        rows.append(
-            {"victim": title, "clean": untouched}
-            | {name: accuracy(victim, source) for name, source in sources.items()}
-        )
+        attacked = {name: accuracy(victim, source) for name, source in sources.items()}
+        rows.append({"victim": title, "clean": untouched} | attacked)
     notes = [
         f"Accuracy, with 95% intervals, after {steps} steps of PGD at {LEVELS}/255, crafted on: a "
         "plain fine-tuned model; one fine-tuned under a guessed key with the same restriction; and "

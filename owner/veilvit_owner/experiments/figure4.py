@@ -37,9 +37,7 @@ def figure4(image: Path) -> Findings:
         pictures[title] = list(tiling.paste(keys.cipher.encrypt(pixels)))
         places = keys.cipher.unkeyed_tiles(pixels)[1].places[0]
         orders = {"blocks_in_place": places, "values_in_place": keys.cipher.value_order}
-        rows.append(
-            {"panel": title}
-            | {name: int(np.sum(order == np.arange(len(order)))) for name, order in orders.items()}
-        )
+        counts = {name: int(np.sum(each == np.arange(len(each)))) for name, each in orders.items()}
+        rows.append({"panel": title} | counts)
     notes = ["How scrambled a panel looks says little: `veilvit-owner audit` shows what it hides."]
     return Findings("figure4", rows, notes, png(sheet(pictures)))

@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from veilvit_owner.audit.attacks import QUICK
 from veilvit_owner.audit.run import FRAGMENTS, audit
 from veilvit_owner.experiments.findings import Accuracy, Findings, as_png, error_bars, new_plot
@@ -52,11 +50,8 @@ def sweep(
     rows = []
     for size, sized in each_size.items():
         keys = seeded_keys(sized, photos)
-        recipe = (
-            thesis_recipe(epochs)
-            if from_scratch
-            else choose_recipe("default", keys, len(photos.train), epochs)
-        )
+        usual = choose_recipe("default", keys, len(photos.train), epochs)
+        recipe = thesis_recipe(epochs) if from_scratch else usual
         model = runs.train(f"patch size {size}", keys, recipe, photos, from_scratch=from_scratch)
         tiling, audited = keys.cipher.tiling, with_audit and len(tilings) > 1
         row: dict[str, Any] = {
@@ -126,11 +121,10 @@ def _restored(runs: Runs, source: Path, photos: Photos, options: Options) -> flo
 def _query_ms(runs: Runs, model: Trained, photos: Photos) -> float:
     """The median for a lone image, in int8 where a server on this machine would try it."""
     with runs.examples(model.keys, photos.train[:2]) as examples:
-        layers = (
-            quantise(model.network, examples.calibration_sample()) if runs.hardware.int8 else {}
-        )
-        tiles, network = examples.tiles[np.arange(1)], with_int8(model.network, layers)
-    times = timeit.repeat(lambda: network.logits(tiles, runs.hardware), number=1, repeat=11)
+        sample = examples.calibration_sample()
+    layers = quantise(model.network, sample) if runs.hardware.int8 else {}
+    network = with_int8(model.network, layers)
+    times = timeit.repeat(lambda: network.logits(sample[:1], runs.hardware), number=1, repeat=11)
     return round(1000 * statistics.median(times), 1)
 
 

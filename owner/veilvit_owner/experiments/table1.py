@@ -13,6 +13,7 @@ from veilvit_shared.errors import InputError
 from veilvit_shared.protocol.messages import Recipe
 
 _OURS = ("conventional_(moved)", "proposed_(fixed)")
+_COLUMNS = ("blocks", "values", _OURS[0], "published_conventional", _OURS[1], "published_proposed")
 _PUBLISHED_PLAIN = 0.9904
 # By the shares of blocks and of values: the paper's conventional and proposed accuracies.
 _PUBLISHED = {
@@ -61,16 +62,8 @@ def table1(
         counts = (options.fixed_blocks, options.fixed_pixels)
         usual = runs.train(f"{counts} moved", conventional(plain_one.keys, *counts), recipe, photos)
         new = runs.train(f"{counts} fixed", seeded_keys(options, photos), recipe, photos)
-        rows.append(
-            {
-                "blocks": counts[0],
-                "values": counts[1],
-                "conventional_(moved)": accuracy(usual),
-                "published_conventional": published[0],
-                "proposed_(fixed)": accuracy(new),
-                "published_proposed": published[1],
-            }
-        )
+        found = (*counts, accuracy(usual), published[0], accuracy(new), published[1])
+        rows.append(dict(zip(_COLUMNS, found, strict=True)))
     notes = [
         f"Plain: {plain}; published: {_PUBLISHED_PLAIN}. Brackets hold 95% intervals.",
         f"Here: {backbone}, {photos}, {recipe.epochs} epochs of the {recipe_name} recipe, on "

@@ -2,9 +2,7 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from markupsafe import Markup
 from matplotlib.figure import Figure
@@ -30,13 +28,6 @@ from veilvit_shared.protocol.messages import EpochResult, ModelInfo
 _MARK = b"<title>veilvit report"
 _MISTAKES_SHOWN = 24
 _MATRIX_CLASSES = 30
-
-
-class _ClassRow(NamedTuple):
-    label: str
-    photos: int
-    precision: float | None
-    recall: float | None
 
 
 def write_report(
@@ -95,7 +86,9 @@ def _page(
         accuracy=1 - len(mistakes) / len(answers),
         confidence=sum(each.prediction.confidence for each in answers) / len(answers),
         curves=_curves(history) if history else None,
-        classes=list(_class_rows(sorted(keys.classes), pairs)),
+        classes=sorted(keys.classes),
+        true=Counter(photo.label for photo, _ in answers),
+        answered=Counter(prediction.label for _, prediction in answers),
         matrix_classes=sorted(most_confused[:_MATRIX_CLASSES]),
         pairs=pairs,
         mistake_count=len(mistakes),
@@ -105,17 +98,6 @@ def _page(
         ],
         **(audit_section(audit) if audit else {"audit": None}),
     )
-
-
-def _class_rows(classes: list[str], pairs: Counter[tuple[str, str]]) -> Iterator[_ClassRow]:
-    true, answered = Counter[str](), Counter[str]()
-    for (label, given), count in pairs.items():
-        true[label] += count
-        answered[given] += count
-    for label in classes:
-        right = pairs[label, label]
-        precision, recall = (right / n[label] if n[label] else None for n in (answered, true))
-        yield _ClassRow(label, true[label], precision, recall)
 
 
 def _curves(history: list[EpochResult]) -> Markup:

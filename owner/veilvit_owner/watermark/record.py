@@ -34,14 +34,10 @@ class Commitment(Message):
 
     @classmethod
     def sign(cls, digest: str, key: Ed25519PrivateKey) -> Self:
-        made, public = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}", key.public_key()
-        signature = key.sign(_signed_text(digest, made)).hex()
-        return cls(
-            digest=digest,
-            made=made,
-            public_key=public.public_bytes_raw().hex(),
-            signature=signature,
-        )
+        made = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        public = key.public_key().public_bytes_raw()
+        signature = key.sign(_signed_text(digest, made))
+        return cls(digest=digest, made=made, public_key=public.hex(), signature=signature.hex())
 
     def vouches_for(self, digest: str) -> bool:
         try:
@@ -58,8 +54,7 @@ class _SigningKey(Message):
     ed25519: Hex32 = Field(repr=False)
 
 
-def signing_key(path: Path) -> Ed25519PrivateKey:
-    """The one at `path`, made on first use."""
+def _signing_key(path: Path) -> Ed25519PrivateKey:
     if not path.exists():
         write_private(path, _SigningKey(ed25519=secrets.token_hex(32)).model_dump_json().encode())
     stored = read_record(path, _SigningKey, "a signing key", "Restore it from a backup.")
@@ -86,6 +81,19 @@ class Record:
     mark: Mark
     commitment: Commitment
 
+    @classmethod
+    def make(cls, mark: Mark, backbone: str, public: Tensors, model: str, key_file: Path) -> Self:
+        """For the `model` with this hash. The signing key is made on first use."""
+        header = Header(
+            backbone=backbone,
+            backbone_hash=tensors_hash({layer: public[layer] for layer in mark.probes}),
+            model_hash=model,
+            layers=list(mark.probes),
+            salt=secrets.token_hex(32),
+        )
+        digest = tensors_hash(mark.tensors(), header.model_dump_json())
+        return cls(header, mark, Commitment.sign(digest, _signing_key(key_file)))
+
     def save(self, path: Path) -> None:
         parts = {"header": self.header, "commitment": self.commitment}
         metadata = {name: part.model_dump_json() for name, part in parts.items()}
@@ -106,7 +114,7 @@ class Record:
             raise _not_a_record(path, "it is another kind of file") from None
         except ValidationError as error:
             raise _not_a_record(path, first_problem(error)) from None
-        if not commitment.vouches_for(record_digest(metadata["header"], mark)):
+        if not commitment.vouches_for(tensors_hash(mark.tensors(), metadata["header"])):
             raise InputError(
                 f"{path} is not what its commitment was signed for: it is damaged or was altered.",
                 "Get it again from the model's owner or from a backup, or move it away.",
@@ -141,10 +149,6 @@ class Record:
             (tensor.shape, tensor.dtype) == (shapes.get(n, (size,)), kinds.get(n, torch.float32))
             for n, tensor in self.mark.tensors().items()
         )
-
-
-def record_digest(header_json: str, mark: Mark) -> str:
-    return tensors_hash(mark.tensors(), header_json)
 
 
 def model_hash(model: Tensors) -> str:

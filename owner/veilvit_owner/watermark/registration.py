@@ -12,15 +12,7 @@ from veilvit_owner.keystore.home import Home
 from veilvit_owner.keystore.records import Keys
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.watermark.mark import Mark
-from veilvit_owner.watermark.record import (
-    Commitment,
-    Header,
-    Record,
-    model_hash,
-    record_digest,
-    signing_key,
-    tensors_hash,
-)
+from veilvit_owner.watermark.record import Commitment, Record, model_hash
 from veilvit_owner.workflow.export import trained_weights
 from veilvit_owner.workflow.pretrained import encrypted_backbone, find_backbone, public_weights
 from veilvit_owner.workflow.recipes import choose_recipe, from_a_zero_head
@@ -59,15 +51,7 @@ def register(
     control = _control(keys, sample)
     public = public_weights(find_backbone(keys.backbone), weight_init="skip")
     mark = Mark.make(model, control, public, secrets.randbits(256))
-    header = Header(
-        backbone=keys.backbone,
-        backbone_hash=tensors_hash({layer: public[layer] for layer in mark.probes}),
-        model_hash=hashed,
-        layers=list(mark.probes),
-        salt=secrets.token_hex(32),
-    )
-    digest = record_digest(header.model_dump_json(), mark)
-    record = Record(header, mark, Commitment.sign(digest, signing_key(home.signing_key)))
+    record = Record.make(mark, keys.backbone, public, hashed, home.signing_key)
     record.save(path := home.next_watermark(name))
     return _with_commitment_file(path, record)
 

@@ -36,12 +36,10 @@ def extend(plan: Plan, keys: Keys, dataset: Dataset, thinned: bool, reporter: Re
     known = [photo for photo in surveyed if photo.sha256 in labels]
     new = [photo for photo in surveyed if photo.sha256 not in labels]
     reporter.warn_of_each(
-        [
-            f"{photo.path} stays in class {labels[photo.sha256]!r}, as it was sent. "
-            "To relabel it, train under a new name."
-            for photo in known
-            if photo.label != labels[photo.sha256]
-        ]
+        f"{photo.path} stays in class {labels[photo.sha256]!r}, as it was sent. "
+        "To relabel it, train under a new name."
+        for photo in known
+        if photo.label != labels[photo.sha256]
     )
     earlier = _sent_earlier(plan, keys, known, thinned, reporter) if new else []
     if thinned:
@@ -49,18 +47,12 @@ def extend(plan: Plan, keys: Keys, dataset: Dataset, thinned: bool, reporter: Re
     copies = find_repeats(earlier + new, reporter, only_copies=True)
     # It could land in the other split, and flatter the validation accuracy.
     again = {p: copies[p] for p in new if p in copies and copies[p].sha256 in labels}
-    reporter.warn_of_each(
-        [f"Left out {p.path}: a copy of {first.path}" for p, first in again.items()]
-    )
+    reporter.warn_of_each(f"Left out {p.path}: a copy of {q.path}" for p, q in again.items())
     new = [photo for photo in new if photo not in again]
     reporter.note(f"New photos: {len(new)}. Sent already: {len(known)}.")
     held_out = {photo.path for photo in listed_validation}
-    selection = divide(
-        [photo for photo in new if photo.path not in held_out],
-        [photo for photo in new if photo.path in held_out],
-        copies,
-        least=0,
-    )
+    train = [photo for photo in new if photo.path not in held_out]
+    selection = divide(train, [photo for photo in new if photo.path in held_out], copies, least=0)
     shards = {
         split: plan.shards[split] + plan_shards(photos, Path.absolute, keys)
         for split, photos in selection.items()

@@ -1,11 +1,13 @@
 """From labelled photos to new keys and an upload plan. Nothing here touches the server."""
 
 import secrets
+from functools import partial
+from typing import Any
 
 from veilvit_owner.data.datasets import Dataset, Labelled, classes_of, contents_digest, relative
 from veilvit_owner.data.sampling import typical_side
 from veilvit_owner.data.splits import Selection, select
-from veilvit_owner.keystore.records import Keys, Plan, RecipeName, spell_path
+from veilvit_owner.keystore.records import Keys, Plan, spell_path
 from veilvit_owner.method.keys import ModelKey, make_keys
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
@@ -51,24 +53,15 @@ def keys_record(
 
 
 def prepare(
-    dataset: Dataset,
-    options: Options,
-    epochs: int | None,
-    recipe: RecipeName,
-    server: str,
-    secret: str | None,
-    reporter: Reporter,
+    dataset: Dataset, options: Options, secret: str | None, reporter: Reporter, **planned: Any
 ) -> tuple[Keys, Plan]:
+    """`planned` are the plan's server, epochs and recipe."""
     keys, selection = choose(dataset, options, secret, reporter)
+    recorded = partial(relative, source=dataset.source)
     return keys, Plan(
-        server=server,
         source=spell_path(dataset.source.absolute()),
         contents=[contents_digest(dataset)],
         keep_near_duplicates=options.keep_near_duplicates,
-        epochs=epochs,
-        recipe=recipe,
-        shards={
-            split: plan_shards(photos, lambda path: relative(path, dataset.source), keys)
-            for split, photos in selection.items()
-        },
+        shards={split: plan_shards(photos, recorded, keys) for split, photos in selection.items()},
+        **planned,
     )

@@ -1,27 +1,26 @@
 """Choosing the fastest way to run a model that still gives its fp32 answers."""
 
 import functools
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from veilvit_server.serving.runner import (
-    Pass,
-    can_be_judged,
-    lead_for_rounding,
-    lead_for_some_tiles,
-    leads,
-)
+from veilvit_server.serving.runner import Pass, leads
 from veilvit_shared.nn.hardware import Hardware
 from veilvit_shared.nn.network import Logits, TileNetwork, Weights
-from veilvit_shared.protocol.messages import Glance, ServedPrecision, Serving
+from veilvit_shared.protocol.messages import Glance, NetworkSpec, ServedPrecision, Serving
 from veilvit_shared.training.closed_form import calibrating_scale
 from veilvit_shared.training.examples import Examples, pieces
 
 LEAST_AGREEMENT, MOST_ACCURACY_LOST = 0.99, 0.005
 # Fewer images can't show 99%, so training images make up the number.
 _LEAST_IMAGES, _MOST_IMAGES = 100, 2000
+# Fewer validation images can't show how a glance does on a rare class.
+_LEAST_A_CLASS = 10
+_LEAST_ODDS = 50  # that all the tiles would give the same class
 _MOST_CONFIDENCE_MOVED = 0.02  # by a glance, on average
 _MOST_WORK_LEFT = 0.9  # by a glance, which must be worth the longer wait of unclear cases
 _COST_OF_NEXT_PRECISION = 1.5  # beside the fastest
@@ -97,6 +96,26 @@ def calibrate_and_choose(
             )
             glances, served, work = [glance, *glances], answers, work_left
     return Serving(precision=precision, glances=glances, agreement=agreement(served))
+
+
+def can_be_judged(labels: NDArray[np.int64], spec: NetworkSpec) -> bool:
+    rarest = np.bincount(labels, minlength=spec.classes).min()
+    return len(labels) >= _LEAST_IMAGES and rarest >= _LEAST_A_CLASS
+
+
+def lead_for_some_tiles(glanced: Logits, wanted: NDArray[np.intp]) -> float:
+    """One that gives long odds, and that no glance passed which missed the `wanted` class.
+
+    The misses alone would be too few to go by.
+    """
+    scale = calibrating_scale(torch.tensor(glanced), torch.tensor(wanted))
+    missed = leads(glanced)[glanced.argmax(axis=1) != wanted]
+    return float(missed.max(initial=math.log(_LEAST_ODDS) / scale))
+
+
+def lead_for_rounding(rounded: Logits, exact: Logits) -> float:
+    """The most that rounding moved one class against another."""
+    return float(np.ptp(rounded - exact, axis=1).max())
 
 
 def _confidence_moved(exact: Logits, served: Logits) -> float:

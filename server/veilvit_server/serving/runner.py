@@ -1,7 +1,6 @@
 """Running a model in the way that `fast_path` chose: whole, or first at a glance."""
 
 import dataclasses
-import math
 
 import numpy as np
 import torch
@@ -11,13 +10,8 @@ from torch import Tensor, nn
 from veilvit_shared.nn.hardware import Hardware
 from veilvit_shared.nn.int8 import with_int8
 from veilvit_shared.nn.network import Logits, TileNetwork, Weights
-from veilvit_shared.protocol.messages import NetworkSpec, ServedPrecision, Serving
-from veilvit_shared.training.closed_form import calibrating_scale
+from veilvit_shared.protocol.messages import ServedPrecision, Serving
 from veilvit_shared.training.examples import Indices
-
-# Fewer validation images can't show how the glance does, least of all on a rare class.
-_LEAST_IMAGES, _LEAST_A_CLASS = 100, 10
-_LEAST_ODDS = 50  # that all the tiles would give the same class
 
 
 class Pass:
@@ -77,11 +71,6 @@ def _at_its_fastest(layer: nn.Linear, hardware: Hardware) -> nn.Module:
     return _OneDnnLinear(layer) if wide else layer
 
 
-def can_be_judged(labels: NDArray[np.int64], spec: NetworkSpec) -> bool:
-    rarest = np.bincount(labels, minlength=spec.classes).min()
-    return len(labels) >= _LEAST_IMAGES and rarest >= _LEAST_A_CLASS
-
-
 def places_to_see(tiles: NDArray[np.uint8], count: int) -> Indices:
     """An even sample from each image's darkest tile to its brightest.
 
@@ -96,18 +85,3 @@ def leads(logits: Logits) -> Logits:
     """How far each top class is ahead of the second."""
     second, first = np.partition(logits, -2, axis=1)[:, -2:].T
     return first - second
-
-
-def lead_for_some_tiles(glanced: Logits, wanted: NDArray[np.intp]) -> float:
-    """One that gives long odds, and that no glance passed which missed the `wanted` class.
-
-    The misses alone would be too few to go by.
-    """
-    scale = calibrating_scale(torch.tensor(glanced), torch.tensor(wanted))
-    missed = leads(glanced)[glanced.argmax(axis=1) != wanted]
-    return float(missed.max(initial=math.log(_LEAST_ODDS) / scale))
-
-
-def lead_for_rounding(rounded: Logits, exact: Logits) -> float:
-    """The most that rounding moved one class against another."""
-    return float(np.ptp(rounded - exact, axis=1).max())

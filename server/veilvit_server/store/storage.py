@@ -110,9 +110,8 @@ class Bucket(Storage):
 
 
 def open_storage(settings: Settings) -> Storage:
-    return (
-        Bucket(settings.data, settings.files_url) if settings.files_url else Folder(settings.data)
-    )
+    url = settings.files_url
+    return Bucket(settings.data, url) if url else Folder(settings.data)
 
 
 def _name(file: str) -> str:

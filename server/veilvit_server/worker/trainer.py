@@ -106,17 +106,14 @@ class Trainer:
             )
             network = build_network(lease.network, load_weights(storage, lease.base_file))
             recipe = lease.request.recipe
-            stem = (
-                quantise(network, train.calibration_sample(), recipe.frozen_blocks)
-                if hardware.int8
-                else {}
-            )
+            sample = train.calibration_sample()
+            stem = quantise(network, sample, recipe.frozen_blocks) if hardware.int8 else {}
             progress = FineTuning(
                 network, train, validation, recipe, hardware, callback, self._group, stem
             ).run()
             if not self._group.is_main:
                 return
-            int8 = quantise(network, train.calibration_sample(), done=stem) if hardware.int8 else {}
+            int8 = quantise(network, sample, done=stem) if hardware.int8 else {}
             serving = calibrate_and_choose(
                 network, int8, train, validation, hardware, recipe.tile_keep
             )

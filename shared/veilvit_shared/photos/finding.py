@@ -25,10 +25,6 @@ def is_photo(name: str) -> bool:
     return not is_clutter(name) and _PHOTO_NAME.search(name) is not None
 
 
-def find_photos(folder: Path) -> Iterator[Path]:
-    return (path for path in find_files(folder) if is_photo(path.name))
-
-
 def find_files(folder: Path) -> Iterator[Path]:
     """Every file under a folder but the clutter, in a fixed order."""
     visited = set()

@@ -61,11 +61,9 @@ Head = TypeVar("Head", Query, Answer)
 
 def encode_query(tiles: NDArray[np.uint8], key_id: str) -> tuple[bytes, dict[str, str]]:
     """The body and headers of a query."""
-    query = Query(
-        parameters=Parameters(key_id=key_id, binary_data_output=True),
-        inputs=[_describe("tiles", "UINT8", tiles, binary=True)],
-    )
-    return _frame(query, tiles)
+    parameters = Parameters(key_id=key_id, binary_data_output=True)
+    tensor = _describe("tiles", "UINT8", tiles, binary=True)
+    return _frame(Query(parameters=parameters, inputs=[tensor]), tiles)
 
 
 def encode_answer(
