@@ -87,7 +87,7 @@ def _page(
         confidence=sum(each.prediction.confidence for each in answers) / len(answers),
         curves=_curves(history) if history else None,
         classes=sorted(keys.classes),
-        true=Counter(photo.label for photo, _ in answers),
+        labelled=Counter(photo.label for photo, _ in answers),
         answered=Counter(prediction.label for _, prediction in answers),
         matrix_classes=sorted(most_confused[:_MATRIX_CLASSES]),
         pairs=pairs,
