@@ -36,7 +36,7 @@ class Notes(Reporter):
 
 def test_an_interrupted_upload_resumes_with_the_same_keys(owner, tmp_path, monkeypatch):
     folder = write_photos(tmp_path / "photos", 4)
-    monkeypatch.setattr(planning, "_SHARD_BYTES", 300_000)
+    monkeypatch.setattr(planning, "SHARD_BYTES", 300_000)
     sent, mended, upload_shard = [], False, Remote.upload_shard
 
     def flaky(remote, name, split, number, shard):

@@ -41,6 +41,7 @@ def test_every_route_against_every_kind_of_token(server, owner, invitation, neig
     with server.http() as http:
         paths = http.get("/openapi.json").json()["paths"]
         http.put("/v1/models/other", json=MODEL).raise_for_status()
+        for_another_model = http.post("/v1/models/other/invitations", json={}).json()["token"]
     expired, revoked = (
         owner.invite("served", expires=timedelta(seconds=0.01)),
         owner.invite("served"),
@@ -65,7 +66,7 @@ def test_every_route_against_every_kind_of_token(server, owner, invitation, neig
         expected = {
             **dict.fromkeys(["none", "wrong", expired.token, revoked.token], 401),
             metrics: 200 if route == "/metrics" else 403,
-            owner._remote.invite("other", None).token: 200 if route == "/v2" else 403,
+            for_another_model: 200 if route == "/v2" else 403,
             invitation.token: (400 if method == "POST" else 200) if is_query else 403,
             neighbour: 404 if "{name}" in route else 403 if route == "/metrics" else 200,
         }

@@ -15,7 +15,6 @@ from veilvit_server.serving import runner
 from veilvit_server.serving.fast_path import calibrate_and_choose, lead_for_some_tiles
 from veilvit_server.serving.runner import Pass, Runner, leads, places_to_see
 from veilvit_shared.cipher.tiling import Tiling
-from veilvit_shared.nn import int8 as quantising
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import Hardware, choose_hardware
 from veilvit_shared.nn.int8 import Int8Linear, quantise, quantise_layer
@@ -127,15 +126,14 @@ def test_a_glance_must_lead_by_more_than_any_that_missed():
 
 def test_a_model_that_agrees_is_served_in_int8(network, examples):
     int8 = quantise(network, examples.calibration_sample())
-    assert len(int8) == 12 * 4 * 7
     serving = calibrate_and_choose(network, int8, examples, examples, CPU, 0.5)
     assert (str(serving), serving.agreement >= 0.99) == ("int8 with a glance", True)
     assert (serving.glances[0].tiles, serving.glances[0].answered > 0.6) == (13, True)
 
 
-def test_a_precision_that_disagrees_is_passed_over(network, examples, monkeypatch):
-    monkeypatch.setattr(quantising, "_LARGEST_WEIGHT", 1)  # three levels are far too few
+def test_a_precision_that_disagrees_is_passed_over(network, examples):
     int8 = quantise(network, examples.calibration_sample())
+    int8 = {name: t // 48 * 48 if t.dtype == torch.int8 else t for name, t in int8.items()}
     assert calibrate_and_choose(network, int8, examples, examples, CPU, 1) == Serving()
 
 

@@ -52,7 +52,13 @@ def owner(server, photos, tmp_path_factory):
         yield owner
 
 
-def test_a_loss_that_is_not_finite_fails_only_its_job(server, owner, photos):
+@pytest.fixture(scope="module")
+def still_answers(owner, photos):
+    before = owner.evaluate("m", photos)
+    return lambda: owner.evaluate("m", photos) == before
+
+
+def test_a_loss_that_is_not_finite_fails_only_its_job(server, owner, still_answers):
     database = Database(Settings(data=server.data))
     with database.reading() as session:
         base = server.data / "files" / f"{session.query(tables.Model).one().base_file}.safetensors"
@@ -63,10 +69,10 @@ def test_a_loss_that_is_not_finite_fails_only_its_job(server, owner, photos):
             owner.train(name="m", epochs=2)
     finally:
         base.write_bytes(sound)
-    assert owner.evaluate("m", photos).accuracy == 1
+    assert still_answers()
 
 
-def test_a_trainer_out_of_memory_fails_only_its_job(server, owner, photos):
+def test_a_trainer_out_of_memory_fails_only_its_job(server, owner, still_answers):
     trainer = server.trainer()
     trainer.kill()  # a new one holds no memory from earlier jobs
     wait_for(lambda: server.log.read_text().count("Trainer ready") == 2)
@@ -76,10 +82,10 @@ def test_a_trainer_out_of_memory_fails_only_its_job(server, owner, photos):
     with pytest.raises(TrainingError, match="out of memory"):
         owner.train(name="m", epochs=2)
     server.trainer().rlimit(psutil.RLIMIT_DATA, unlimited)
-    assert owner.evaluate("m", photos).accuracy == 1
+    assert still_answers()
 
 
-def test_a_full_disk_fails_only_the_job_or_upload(server, owner, photos, small_disk):
+def test_a_full_disk_fails_only_the_job_or_upload(server, owner, still_answers, small_disk):
     if not small_disk.is_mount():
         pytest.skip("this user can't mount a small disk")
     filler, files = small_disk / "filler", server.stored()
@@ -88,7 +94,7 @@ def test_a_full_disk_fails_only_the_job_or_upload(server, owner, photos, small_d
         with pytest.raises(TrainingError, match="disk is full"):
             owner.train(name="m", epochs=2)
         assert put(http, "/v1/models/m/shards/train/1", bytes(2**23)).status_code == 507
-        assert owner.evaluate("m", photos).accuracy == 1
+        assert still_answers()
     filler.unlink()
     assert server.stored() == files
 

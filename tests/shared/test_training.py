@@ -1,3 +1,5 @@
+import timeit
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -134,8 +136,12 @@ def test_a_loss_that_is_not_finite_stops_training(network):
 def test_a_processor_gets_bf16_only_where_it_is_clearly_faster(monkeypatch, bf16_seconds, chosen):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     seconds = {torch.float32: 1, torch.bfloat16: bf16_seconds}
-    monkeypatch.setattr(hardware, "_matmul_seconds", seconds.get)
-    assert hardware.choose_hardware.__wrapped__().bf16 == chosen
+    monkeypatch.setattr(timeit, "repeat", lambda work, **_: [seconds[work().dtype]])
+    hardware.choose_hardware.cache_clear()
+    try:
+        assert hardware.choose_hardware().bf16 == chosen
+    finally:
+        hardware.choose_hardware.cache_clear()
 
 
 def test_a_rare_class_is_among_the_first_images_that_the_head_is_fitted_on():

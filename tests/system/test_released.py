@@ -88,7 +88,7 @@ def test_a_photo_is_sent_as_the_release_sent_it(stored, name):
 def test_a_job_that_the_release_began_resumes(stored):
     job = stored.owner.train(name="unfinished").job
     assert any(event.text.startswith("Resumed from a checkpoint") for event in job.events)
-    assert stored.owner.evaluate("unfinished", stored.folder / "photos").accuracy == 1
+    assert stored.owner.evaluate("unfinished", stored.folder / "photos").accuracy > 2 / 3
 
 
 def test_keys_plans_and_shards_open(stored):

@@ -12,7 +12,7 @@ from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.evaluation import check_classes
 from veilvit_shared.errors import InputError
 
-_SHARD_BYTES = 8 * 2**20  # small enough to be quick to send again
+SHARD_BYTES = 8 * 2**20  # small enough to be quick to send again
 
 
 def plan_shards(
@@ -22,7 +22,7 @@ def plan_shards(
         PlannedPhoto(path=spell_path(recorded_path(photo.path)), sha256=photo.sha256, label=label)
         for photo, label in zip(photos, keys.labels(p.label for p in photos), strict=True)
     ]
-    per_shard = _SHARD_BYTES // (keys.network.tiles * keys.network.values)
+    per_shard = SHARD_BYTES // (keys.network.tiles * keys.network.values)
     return [planned[start : start + per_shard] for start in range(0, len(planned), per_shard)]
 
 
