@@ -9,7 +9,7 @@ from PIL import Image
 from skimage import data
 
 from aligned import form
-from parties import TINY, needs_data
+from parties import TINY
 from veilvit_owner import Options, Reporter
 from veilvit_owner.audit import jigsaw, repeated_views
 from veilvit_owner.audit.attacks import Attacks, Budget
@@ -85,6 +85,7 @@ def test_the_table_of_sides_agrees_with_the_ciphers_turns(number, side):
 
 
 @pytest.mark.parametrize("fixed", TABLE_1)
+@pytest.mark.slow
 def test_paper_falls_in_every_row_of_table_1(fixed):
     model_key, cipher = make_keys(PAPER, *fixed)
     server = Attacks(crops(224), cipher, SMALL, Reporter())
@@ -96,19 +97,19 @@ def test_paper_falls_in_every_row_of_table_1(fixed):
     assert np.array_equal(server.known_plaintext().pictures, server.targets)
 
 
+@pytest.mark.slow
 def test_mosaics_pixel_key_falls_too():
     server = attacks(crops(MOSAIC.image_size), MOSAIC)
     assert server.ciphertext_only().figures["pixel_key_recovered"] > 0.5
     assert server.known_plaintext().figures["pixel_key_recovered"] > 0.95
 
 
+@pytest.mark.slow
 def test_gapless_tiles_are_reassembled():
     server = attacks(crops(224), loose_tiles(16, False), targets=8, neighbour_steps=150)
     assert server.reassembly().restored.mean() >= 0.90
 
 
-@needs_data("flowers.zip")
-@needs_data("cifar10.zip")
 @pytest.mark.parametrize(
     ("photos", "cell", "turned", "least"),
     [
@@ -123,13 +124,13 @@ def test_calibration_on_real_photos(unpack, photos, cell, turned, least):
     assert attacks(sample(unpack(photos), tiling), tiling).reassembly().restored.mean() >= least
 
 
-@needs_data("cifar10.zip")
 def test_the_default_withstands_the_attack_that_breaks_bare_tiles(unpack):
     tiling = Options().tiling(32)
     restored = attacks(sample(unpack("cifar10"), tiling), tiling).reassembly().restored
     assert 2 * chance(tiling.grid) < restored.mean() <= 0.20
 
 
+@pytest.mark.slow
 def test_aligned_images_are_placed():
     forms = np.stack([form(seed) for seed in range(60)])
     server = attacks(forms, MOSAIC, targets=8, neighbour_steps=20, placement_steps=300)
@@ -138,6 +139,7 @@ def test_aligned_images_are_placed():
     assert placed > 2 * server.reassembly().restored.mean()
 
 
+@pytest.mark.slow
 def test_a_burst_gives_away_more_than_one_view():
     figures = attacks(crops(MOSAIC.image_size), MOSAIC, neighbour_steps=60).repeated_views().figures
     assert figures["from_a_burst"] > 2 * figures["from_one_view"]
@@ -160,6 +162,7 @@ def folder(tmp_path):
     return tmp_path / "photos"
 
 
+@pytest.mark.slow
 def test_the_page_shows_the_worst_first_and_keeps_names_as_text(folder, tmp_path):
     budget = SMALL._replace(neighbour_steps=20, placement_steps=20, bursts=1)
     result = audit(folder, Options(backbone=TINY, keep_near_duplicates=True), budget=budget)

@@ -98,6 +98,7 @@ def test_the_demo_tests_on_no_copy_of_a_training_photo(tmp_path):
     assert not trained & {photo.path.read_bytes() for photo in test}
 
 
+@pytest.mark.slow
 def test_a_dry_run_names_the_problems_and_needs_no_server(tmp_path):
     root = tmp_path / "photos"
     write_photos(root / "Train", 22, classes={"=big": (200, 50, 50)})

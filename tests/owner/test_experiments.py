@@ -23,6 +23,8 @@ from veilvit_owner.workflow.recipes import thesis_recipe
 from veilvit_shared.photos.reading import read_for
 from veilvit_shared.protocol.backbones import ARCHITECTURES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):

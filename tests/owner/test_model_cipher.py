@@ -103,6 +103,7 @@ def test_with_nothing_fixed_logits_equal_plain_timms_on_pretrained_weights(backb
         "deit3_small_patch16_224",
     ],
 )
+@pytest.mark.slow
 def test_other_patch_sizes_and_prefixes_cancel_too(architecture):
     torch.manual_seed(0)
     vit = timm.create_model(architecture, num_classes=7, img_size=224)
@@ -117,6 +118,7 @@ def test_other_patch_sizes_and_prefixes_cancel_too(architecture):
     assert (found[0] - found[1]).abs().max() > 0.01
 
 
+@pytest.mark.slow
 def test_every_allowed_architecture_has_timms_tensors():
     for architecture, geometry in ARCHITECTURES.items():
         with torch.device("meta"):
@@ -158,6 +160,7 @@ def test_unfolding_undoes_folding():
     torch.testing.assert_close(back, weights, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_encrypted_fine_tuning_is_the_encrypted_form_of_plain_fine_tuning():
     spec, start = tiny(classes=2)
     model_key, cipher = make_keys(PAPER)

@@ -6,7 +6,6 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from skimage import data
 
 from aligned import form
-from parties import needs_data
 from veilvit_owner.data.fingerprints import THUMBNAIL, find_near_duplicates, fingerprint
 from veilvit_owner.data.photo_files import photos_under
 from veilvit_shared.photos.reading import read_photo
@@ -58,6 +57,5 @@ def test_plain_shapes_of_one_kind_are_not_copies():
     assert repeats(shapes) == {}
 
 
-@needs_data("flowers.zip")
 def test_similar_photos_are_not_copies(unpack):
     assert repeats(photos_under(unpack("flowers") / "test" / "tulips")) == {}

@@ -27,6 +27,8 @@ from veilvit_shared.training.loop import FineTuning
 
 SPEC = NetworkSpec(**NETWORK)
 
+pytestmark = pytest.mark.slow
+
 
 def tuned(seed, start=None):
     """On its own dark and light tiles, with the early blocks frozen."""

@@ -30,6 +30,8 @@ BODIES = {
     "invitations": {},
 }
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def neighbour(server):

@@ -15,6 +15,8 @@ from veilvit_client import Client
 from veilvit_owner import Options, Owner
 from veilvit_shared.errors import TokenError
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def running(process):

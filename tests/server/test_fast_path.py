@@ -29,7 +29,10 @@ SMALL = Tiling(scheme="paper", image_size=80, tile=16, cell=16)
 CPU = Hardware(torch.device("cpu"), bf16=False, int8=True)
 FP32 = replace(CPU, int8=False)
 
-pytestmark = pytest.mark.skipif(not choose_hardware().int8, reason="int8 needs an x86 processor")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not choose_hardware().int8, reason="int8 needs an x86 processor"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,8 @@ VICTIMS = ("server", "trainer", "owner")
 # How long after the start of each phase a kill may come, in seconds.
 PHASES = {"upload": 1.5, "training": 2, "publishing": 0.5}
 
+pytestmark = pytest.mark.slow
+
 
 def phase_of(http):
     reply = http.get("/v1/models/m")

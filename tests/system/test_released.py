@@ -21,6 +21,8 @@ MODELS = {
 }
 PASSPHRASE = "kept since the release"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def stored(photos, tmp_path_factory):
