@@ -2,13 +2,14 @@ import os
 import random
 import signal
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
 
-from parties import DATA, TINY, Server, write_photos
+from parties import TINY, Server, write_photos
 from veilvit_owner import Options, Owner
 from veilvit_owner.method import keys
 
@@ -28,6 +29,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--kills", type=int, default=3, help="How often test_kills.py kills a process."
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"server", "unpack"} & set(item.fixturenames):
+            item.add_marker("slow")
 
 
 @pytest.fixture
@@ -70,11 +78,14 @@ def invitation(owner, photos):
 
 @pytest.fixture(scope="session")
 def unpack(tmp_path_factory):
+    """Gives a folder of real photos."""
+    if not (archives := os.environ.get("VEILVIT_TEST_PHOTOS")):
+        pytest.skip("it needs real photos: set VEILVIT_TEST_PHOTOS, as CONTRIBUTING.md explains")
     root = tmp_path_factory.mktemp("data")
 
     def unpacked(name):
         if not (root / name).exists():
-            with zipfile.ZipFile(DATA / f"{name}.zip") as archive:
+            with zipfile.ZipFile(Path(archives, f"{name}.zip")) as archive:
                 archive.extractall(root)
         return root / name
 

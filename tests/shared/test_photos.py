@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps
 from skimage import data
 
-from parties import needs_data
 from veilvit_owner.data.photo_files import photos_under
 from veilvit_shared.errors import PhotoError
 from veilvit_shared.photos.reading import read_photo
@@ -186,7 +185,6 @@ def clean_twin(path):
     return (255 * (colour * alpha + 1 - alpha)).round().astype(np.uint8)
 
 
-@needs_data("formats.zip")
 def test_real_files_of_every_kind(unpack):
     upright = unpack("formats") / "exif" / "Landscape_1.jpg"
     for path in photos_under(upright.parent):

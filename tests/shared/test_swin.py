@@ -15,7 +15,7 @@ from skimage import data
 
 from parties import TINY, write_photos
 from veilvit_client import Client
-from veilvit_owner import Options
+from veilvit_owner import Options, load_exported
 from veilvit_owner.data.photo_files import photos_under
 from veilvit_owner.method.keys import make_keys
 from veilvit_owner.method.model_cipher import encrypt_model
@@ -42,6 +42,7 @@ def timm_logits(model, backbone, pictures):
         return model.eval()(((torch.tensor(pictures) / 255 - mean) / deviation).permute(0, 3, 1, 2))
 
 
+@pytest.mark.slow
 def test_the_pixel_key_folds_exactly_into_plain_timms_swin():
     tiling = Options(scheme="paper", backbone=SWIN).tiling()
     model_key, cipher = make_keys(tiling)
@@ -106,6 +107,18 @@ def test_from_photos_to_plain_timm_with_a_size_that_does_not_divide(
     unkeyed = keys.cipher.unkeyed_tiles(read_for(tiling, photo)[None])[0]
     local = timm_logits(model, backbone, tiling.paste(unkeyed))
     np.testing.assert_allclose(local, served[1][:, np.argsort(keys.classes)], atol=1e-3)
+    if backbone == SWIN:
+        with pytest.raises(InputError, match="needs its own model's invitation"):
+            load_exported(out)
+    with Client(owner.invite(name, tmp_path / "invitation")) as client:
+        answer, expected = (
+            load_exported(out, tmp_path / "invitation").predict(photo),
+            client.predict(photo),
+        )
+    assert (answer.label, answer.confidence) == (
+        expected.label,
+        pytest.approx(expected.confidence, abs=1e-3),
+    )
     with pytest.raises(InputError, match=f"patch_size {size}"):
         owner.train(name=name, options=Options(scheme=scheme, backbone=backbone))
     owner.delete(name)

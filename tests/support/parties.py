@@ -16,7 +16,6 @@ from pathlib import Path
 import httpx
 import numpy as np
 import psutil
-import pytest
 from PIL import Image
 
 TINY = "vit_tiny_patch16_224"
@@ -34,11 +33,6 @@ COLOURS = {
 }
 EXIF_TEXT = "Taken in ward seventeen"
 ROOT = Path(__file__).parents[2]
-DATA = ROOT.parent / "shared" / "data"
-
-
-def needs_data(archive):
-    return pytest.mark.skipif(not (DATA / archive).exists(), reason=f"{archive} is absent")
 
 
 def write_photos(root, per_class, seed=0, classes=COLOURS):
