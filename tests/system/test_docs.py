@@ -25,6 +25,7 @@ QUICKER = {
 }
 
 
+@pytest.mark.slow
 def test_the_readmes_commands(tmp_path):
     section = (ROOT / "README.md").read_text().partition("## Use it on your photos")[2]
     lines = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1].splitlines()
@@ -90,8 +91,17 @@ def test_help_shows_no_python_and_version_is_the_packages(app):
         assert not re.search(r"[<>]\w|\[default|\bNone\b", shown(*name.split(), "--help")), name
 
 
+def test_the_architecture_page_names_real_functions_and_tests():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    named = re.findall(r"\[`([\w.]+)`\]\((\S+\.py)\)", page)
+    assert len(named) > 30
+    for name, path in named:
+        for part in name.split("."):
+            assert re.search(rf"(def|class) {part}\b", (ROOT / "docs" / path).read_text()), name
+
+
 def test_links_between_the_pages_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
