@@ -10,7 +10,7 @@ from safetensors.numpy import load_file as load_arrays
 from leaks import files_under, find_leaks, secrets_of
 from parties import ROOT, TINY, Party, Server, wiretap
 from veilvit_client import Invitation
-from veilvit_owner import Options, Owner
+from veilvit_owner import InputError, Options, Owner, load_exported
 from veilvit_owner.keystore.home import Home
 from veilvit_shared.cipher import Mosaic
 
@@ -72,7 +72,12 @@ def test_the_documented_example_gives_the_served_answers_in_plain_timm(run, monk
         shutil.copy(answer["file"], "rose.jpg")
         exec(example, found := {})
         served = {score["label"]: score["confidence"] for score in answer["top"]}
-        assert served == pytest.approx(found["confidences"], abs=1e-4)
+        local = {score.label: score.confidence for score in found["answer"].top}
+        assert served == pytest.approx(local, abs=1e-4)
+        assert load_exported("flowers.safetensors").predict("rose.jpg").label == answer["label"]
+    for other in ("flowers.invite", "absent"):
+        with pytest.raises(InputError, match="not a decrypted veilvit model"):
+            load_exported(other)
 
 
 def test_encrypt_saves_exactly_what_was_sent(run):
@@ -85,7 +90,7 @@ def test_encrypt_saves_exactly_what_was_sent(run):
 def test_nothing_secret_reaches_the_server(run, server, photos):
     seen = [*run.traffic, *files_under(server.folder)]
     assert sum(map(len, run.traffic)) > 40e6  # the model, there and back
-    assert len(server.stored()) == 4  # two sets of weights, and two shards
+    assert sum(path.stat().st_size for path in server.stored()) > 40e6
     assert find_leaks(secrets_of(run.keys, sorted(photos.rglob("*.jpg"))), seen) == set()
 
 
