@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import typer
-from typer.core import TyperCommand, TyperGroup, TyperOption
+from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 Run = TypeVar("Run", bound=Callable[..., Any])
 
@@ -17,7 +17,7 @@ class _PlainHelp:
     def format_help(self: Any, context: Any, formatter: Any) -> None:
         shown = [each for each in self.get_params(context) if not getattr(each, "hidden", False)]
         commands = getattr(self, "commands", {})
-        arguments = [_spelled(each) for each in shown if not isinstance(each, TyperOption)]
+        arguments = [_spelled(each) for each in shown if isinstance(each, TyperArgument)]
         usage = " ".join(["COMMAND"] if commands else arguments)
         formatter.write_usage(context.command_path, f"[OPTIONS] {usage}")
         self.format_help_text(context, formatter)
@@ -26,8 +26,9 @@ class _PlainHelp:
             summary = inspect.cleandoc(command.help).partition("\n")[0]
             sections[command.rich_help_panel or "Commands"].append((name, summary))
         for each in shown:
-            title = "Options" if isinstance(each, TyperOption) else "Arguments"
-            sections[each.rich_help_panel or title].append((_spelled(each), _explained(each)))
+            usual = "Arguments" if isinstance(each, TyperArgument) else "Options"
+            title = getattr(each, "rich_help_panel", None) or usual
+            sections[title].append((_spelled(each), _explained(each)))
         for title, rows in sections.items():
             with formatter.section(title):
                 formatter.write_dl(rows)
@@ -63,14 +64,14 @@ def _top_options(
 
 def _spelled(parameter: Any) -> str:
     value = parameter.metavar or parameter.name.upper()
-    if isinstance(parameter, TyperOption):
+    if not isinstance(parameter, TyperArgument):
         names = ", ".join(parameter.opts + parameter.secondary_opts)
         return names if parameter.is_flag else f"{names} {value}"
     return (value if parameter.required else f"[{value}]") + "..." * (parameter.nargs != 1)
 
 
 def _explained(parameter: Any) -> str:
-    if isinstance(parameter, TyperOption) and parameter.required:
+    if not isinstance(parameter, TyperArgument) and parameter.required:
         return f"{parameter.help} Required."
     plain = parameter.default is None or isinstance(parameter.default, bool)
     return parameter.help if plain else f"{parameter.help} The default is {parameter.default}."

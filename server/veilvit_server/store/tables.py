@@ -2,9 +2,9 @@
 
 import time
 import uuid
-from typing import Any
+from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, ForeignKey, MetaData, UniqueConstraint
+from sqlalchemy import JSON, BigInteger, Double, ForeignKey, MetaData, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 
@@ -13,6 +13,7 @@ def new_id() -> str:
 
 
 class Base(DeclarativeBase):
+    type_annotation_map: ClassVar = {float: Double}  # SQLAlchemy 2.0 would take Float
     # SQLite can only alter constraints that have names.
     metadata = MetaData(
         naming_convention={
