@@ -33,7 +33,8 @@ def shuffle_pixels(blocks: Pixels, order: ArrayLike) -> Pixels:
 
 
 class Paper(Cipher):
-    one_order, has_gaps = True, False
+    one_order = True  # every image is scrambled in the same way
+    has_gaps = False  # every pixel is sent
     warning = (
         "With --scheme paper, a server that tries can recover the key and rebuild every photo "
         "whole."
@@ -41,14 +42,15 @@ class Paper(Cipher):
 
     @classmethod
     def tiling_for(cls, geometry: Geometry, photo_side: float = math.inf) -> Tiling:
-        """The blocks are the network's own patches, and cover the whole image."""
+        """The blocks cover the whole image, whatever the photos. For a ViT, each is one patch."""
         size, tile, patch = geometry.image_size, geometry.tile, geometry.inner_patch
         return Tiling(scheme="paper", image_size=size, tile=tile, cell=tile, patch=patch)
 
     def unkeyed_tiles(self, images: Pixels) -> tuple[Pixels, Choices]:
+        """Cut and scramble, which is all of `encrypt` but the pixel shuffling."""
         blocks = scramble_blocks(self.tiling.cut(images), self.key.blocks)
         places = np.broadcast_to(self.key.blocks, blocks.shape[:2])
-        return blocks, Choices(places, np.zeros_like(places))
+        return blocks, Choices(places, turns=np.zeros_like(places))
 
     def encrypt(self, images: Pixels) -> Pixels:
         scrambled, _ = self.unkeyed_tiles(images)
@@ -59,7 +61,7 @@ class Paper(Cipher):
         return self.tiling.paste(scramble_blocks(scrambled, np.argsort(self.key.blocks)))
 
     @model_validator(mode="after")
-    def _alters_nothing(self) -> Self:
+    def _has_none_of_mosaics_settings(self) -> Self:
         tiling = self.tiling
         if tiling.cell != tiling.tile or tiling.turned or any(tiling.tint) or tiling.grain:
             raise ValueError("paper has no gaps, turns, tint or grain")
