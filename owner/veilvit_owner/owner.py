@@ -316,6 +316,7 @@ class Owner(AbstractContextManager["Owner"]):
     def _own_invitation(self, name: str) -> Invitation:
         keys, connection = self._current(name)[1], self._remote.connection
         return Invitation(
+            version=keys.version,
             server=connection.server,
             authority=connection.authority,
             model=name,

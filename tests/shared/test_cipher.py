@@ -85,6 +85,22 @@ def test_mosaic_sends_each_tile_once_and_nothing_from_the_gaps():
         assert np.array_equal(tile, turn(source[None], number[None])[0])
 
 
+@given(st.integers(0, 2**32), st.integers(0, 7))
+def test_a_standard_turn_leaves_no_trace_of_which_way_up_a_tile_was(seed, number):
+    tiling = MOSAIC.model_copy(update={"tint": (0, 0), "grain": 0})
+    cipher, [image] = make_keys(tiling)[1], noise(1, tiling.image_size, seed)
+    other = turn(image.transpose(2, 0, 1)[None], np.array([number]))[0].transpose(1, 2, 0)
+    sent = cipher.unkeyed_tiles(np.stack([image, other]))[0]
+    first, second = ({tile.tobytes() for tile in tiles} for tiles in sent)
+    assert len(first & second) >= tiling.tiles - 2  # a tie is settled at random
+
+
+def test_tiles_without_a_slope_are_turned_at_random():
+    tiling = MOSAIC.model_copy(update={"tint": (0, 0), "grain": 0})
+    blank = np.zeros((1, tiling.image_size, tiling.image_size, 3), np.uint8)
+    assert len(set(make_keys(tiling)[1].unkeyed_tiles(blank)[1].turns[0])) == 8
+
+
 def test_mosaics_choices_rest_on_every_pixel_and_the_secret_alone():
     _, cipher = make_keys(MOSAIC)
     images = noise(3, MOSAIC.image_size)
@@ -104,14 +120,18 @@ def test_mosaics_choices_rest_on_every_pixel_and_the_secret_alone():
     assert order(cipher, images) == order(same_secret, images)
 
 
-def test_mosaic_is_the_same_in_every_version():
+@pytest.mark.parametrize(
+    ("standard", "digest"), [(False, "6b53eeab35f381ea"), (True, "540945adab757848")]
+)
+def test_mosaic_is_the_same_in_every_version(standard, digest):
     """A photo sent again after an upgrade must not give the server a second view."""
     key = ImageKey(blocks=(), values=tuple(range(767, -1, -1)), secret="ab" * 32)
     tiling = Tiling(
         scheme="mosaic", image_size=264, tile=16, cell=22, turned=True, tint=(0.3, 1), grain=4
     )
+    tiling = tiling.model_copy(update={"standard_turns": standard})
     sent = Mosaic(tiling=tiling, key=key).encrypt(np.stack([SLOPE, data.astronaut()[:264, :264]]))
-    assert hashlib.sha256(sent.tobytes()).hexdigest()[:16] == "6b53eeab35f381ea"
+    assert hashlib.sha256(sent.tobytes()).hexdigest()[:16] == digest
 
 
 def test_a_smooth_photo_is_tinted_and_a_busy_one_is_not():

@@ -12,7 +12,7 @@ import pytest
 from parties import ROOT, TINY, Party, Server, wait_for, write_photos
 from release import Release
 from veilvit_client import Client
-from veilvit_owner import Owner
+from veilvit_owner import Options, Owner
 
 MODELS = {
     # On photos this easy, the default recipe may train only the head, which has no watermark.
@@ -121,6 +121,15 @@ def test_the_released_owner_can_use_todays_server(stored):
     owner = stored.release.party("owner", stored.folder, **stored.settings)
     assert {model["name"] for model in owner.json("list")} == {*MODELS, "unfinished"}
     assert owner.json("evaluate", "paper", "photos")["accuracy"] == 1
+
+
+def test_the_released_client_refuses_a_tiling_that_it_would_get_wrong(stored):
+    options = Options(backbone=TINY, patch_size=32)
+    stored.owner.upload(stored.folder / "photos", name="new", options=options)
+    stored.owner.invite("new", stored.folder / "new.invite")
+    stored.owner.delete("new")
+    client = stored.release.party("client", stored.folder)
+    assert "that this version reads" in client.error("predict", "--invite=new.invite", "photos")
 
 
 def test_the_released_manuals_examples_run(stored, tmp_path, monkeypatch):

@@ -40,6 +40,7 @@ def keys_record(
 ) -> Keys:
     backbone = find_backbone(options.backbone)
     return Keys(
+        version=cipher.tiling.format_version,
         key_id=key_id,
         backbone=backbone.name,
         normalisation=backbone.normalisation,

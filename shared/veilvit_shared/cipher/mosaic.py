@@ -2,7 +2,7 @@
 
 A server can recover any permutation that all images share. So before the paper's pixel shuffling,
 mosaic leaves gaps between the tiles, veils them with tint and grain, and gives each image an order
-and turns of its own, which are stored nowhere.
+of its own. That order, and which way up each tile was, are stored nowhere.
 """
 
 import hashlib
@@ -45,6 +45,7 @@ class Mosaic(Cipher):
             cell=cell,
             patch=geometry.inner_patch,
             turned=True,
+            standard_turns=True,
             tint=(0.33, round(1 + 0.3 * enlargement, 2)),
             grain=4,
         )
@@ -60,6 +61,8 @@ class Mosaic(Cipher):
         places = np.ascontiguousarray(ranks).view("<u8")[..., 0].argsort(axis=1, kind="stable")
         turns = poses[..., 0].astype(np.intp) % (TURNS if self.tiling.turned else 1)
         tiles = _veil(tiles, self.tiling, tints, grain)[np.arange(len(images))[:, None], places]
+        if self.tiling.turned and self.tiling.standard_turns:
+            turns = _standard_turns(tiles, turns)
         return turn(tiles, turns), Choices(places, turns)
 
     def encrypt(self, images: Pixels) -> Pixels:
@@ -76,6 +79,19 @@ class Mosaic(Cipher):
         seeds = (hmac.digest(secret, image.tobytes(), "sha256") for image in images)
         stream = b"".join(hashlib.shake_256(seed).digest(shape[0] * shape[1]) for seed in seeds)
         return np.frombuffer(stream, np.uint8).reshape(-1, *shape)
+
+
+def _standard_turns(tiles: Pixels, random: NDArray[np.intp]) -> NDArray[np.intp]:
+    """Those after which every tile grows brighter to the right, and less so downwards.
+
+    A server could do the same to tiles that were turned at random, so this hides as much, and
+    the network has one pose to learn in place of eight. The `random` turns settle ties.
+    """
+    grey, ramp = tiles.sum(axis=2, dtype=np.int32), np.arange(1 - tiles.shape[3], tiles.shape[3], 2)
+    down, across = grey.sum(axis=3) @ ramp, grey.sum(axis=2) @ ramp
+    wrong_way = np.stack([-down, -across, abs(down) - abs(across)], axis=2)
+    bits = np.array([1, 2, 4])
+    return np.where(wrong_way == 0, random[..., None] & bits, (wrong_way > 0) * bits).sum(axis=2)
 
 
 def _veil(tiles: Pixels, tiling: Tiling, tint_bytes: Pixels, grain_bytes: Pixels) -> Pixels:

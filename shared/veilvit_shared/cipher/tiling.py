@@ -39,6 +39,7 @@ class Tiling(Message):
     cell: int = Field(ge=1)
     patch: int | None = Field(default=None, ge=1)  # if the pixel key covers less than a tile
     turned: bool = False
+    standard_turns: bool = False  # if turned: by each tile's own slope, and not at random
     tint: tuple[Strength, Strength] = (0, 0)  # for a detailed photo and a smooth one
     grain: float = Field(default=0, ge=0, le=64)  # a deviation, in levels of 255
 
@@ -49,6 +50,11 @@ class Tiling(Message):
         if self.patch and self.tile % self.patch:
             raise ValueError("a tile must be a whole number of patches")
         return self
+
+    @property
+    def format_version(self) -> Literal[1, 2]:
+        """Of a file that holds it. A reader of version 1 would turn the tiles at random."""
+        return 2 if self.standard_turns else 1
 
     @property
     def grid(self) -> int:
