@@ -73,5 +73,5 @@ def _spelled(parameter: Any) -> str:
 def _explained(parameter: Any) -> str:
     if not isinstance(parameter, TyperArgument) and parameter.required:
         return f"{parameter.help} Required."
-    plain = parameter.default is None or isinstance(parameter.default, bool)
+    plain = parameter.default is None or getattr(parameter, "is_flag", False)
     return parameter.help if plain else f"{parameter.help} The default is {parameter.default}."
