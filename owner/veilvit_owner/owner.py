@@ -232,10 +232,10 @@ class Owner(AbstractContextManager["Owner"]):
     def download(self, name: str, out: str | Path, *, decrypt: bool = False) -> None:
         """Save the served weights to `out`. With `decrypt`, `load_exported` can run them."""
         refuse_existing(Path(out))
-        keys = self._current(name)[1]
+        model, keys = self._current(name)
         from veilvit_owner.workflow.export import download
 
-        download(self._remote, name, keys, Path(out), decrypt)
+        download(self._remote, model, keys, Path(out), decrypt)
         if decrypt and not keys.network.reads_whole_photos:
             self._reporter.warn("These weights read scrambled tiles, not whole photos.")
 

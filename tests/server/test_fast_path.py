@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from skimage import data
+from torch.nn.functional import cross_entropy
 
 from parties import NETWORK, TINY
 from veilvit_owner.workflow.pretrained import plain_weights
@@ -156,6 +157,17 @@ def test_a_glance_takes_a_precision_that_near_ties_rule_out(network, examples):
     served = Runner(network, int8, serving, CPU)(validation.tiles)
     wanted = network.logits(validation.tiles, FP32)
     np.testing.assert_array_equal(served.argmax(axis=1), wanted.argmax(axis=1))
+
+
+@pytest.mark.parametrize("size", [1, 13])
+def test_answers_come_from_sets_unless_all_tiles_do_better(network, examples, size):
+    serving = calibrate_and_choose(network, {}, examples, examples, FP32, 1, size)
+    served = Runner(network, {}, serving, FP32)(examples.tiles)
+    ways = [torch.tensor(network.logits(examples.tiles, FP32, None, s)) for s in (None, size)]
+    labels = torch.tensor(examples.labels)
+    losses = [cross_entropy(way * calibrating_scale(way, labels), labels) for way in ways]
+    assert serving.set_size == (None, size)[np.argmin(losses)]
+    np.testing.assert_allclose(served, ways[np.argmin(losses)], atol=1e-3)
 
 
 def test_a_glance_that_tells_too_little_is_passed_over(network, examples, monkeypatch):

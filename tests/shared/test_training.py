@@ -120,6 +120,29 @@ def test_a_shared_position_row_makes_order_meaningless(network):
     np.testing.assert_allclose(shuffled, network.logits(tiles, FP32), atol=1e-3)
 
 
+def test_an_answer_from_sets_is_their_mean_and_is_what_validation_scores(network):
+    examples, recipe = noise(8), Recipe(epochs=1, tile_keep=0.75, tile_loss=1, answer_in_sets=True)
+    progress = FineTuning(network, examples, examples, recipe, FP32).run()
+    sets = [network.logits(examples.tiles[:, places], FP32) for places in ([0, 1, 2], [3, 0, 1])]
+    logits = network.logits(examples.tiles, FP32, set_size=3)
+    np.testing.assert_allclose(logits, np.mean(sets, axis=0), atol=1e-4)
+    loss = torch.nn.functional.cross_entropy(torch.tensor(logits), torch.tensor(examples.labels))
+    assert loss.item() == pytest.approx(progress.best.validation_loss, rel=1e-3)
+
+
+def test_the_tile_loss_teaches_each_tile_its_images_class():
+    examples = noise(8)
+
+    def right(tile_loss):
+        recipe = Recipe(epochs=6, batch_size=4, head_start="zero", tile_loss=tile_loss)
+        FineTuning(network := fresh_network(), examples, examples, recipe, FP32).run()
+        tokens = network.run(network.embed(scale(torch.tensor(examples.tiles).to(FP32.device))))
+        logits = network.head(network.pooled_tokens(tokens)).detach().cpu()
+        return (logits[..., 1] - logits[..., 0]) * torch.tensor(2 * examples.labels - 1)[:, None]
+
+    assert right(10).min() > right(0).min()
+
+
 def test_bf16_learns_too(network):
     examples, bf16 = dark_and_light(6), hardware.choose_hardware("bf16")
     progress = FineTuning(network, examples, examples, Recipe(epochs=1), bf16).run()

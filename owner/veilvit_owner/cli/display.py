@@ -135,8 +135,7 @@ def moment(time: float) -> str:
 
 def _validation_accuracy(model: ModelInfo) -> float | None:
     """That of the served version, or else the best so far."""
-    served = (version for version in model.versions if version.number == model.served_version)
-    found = next(served, None) or (model.job.progress.best if model.job else None)
+    found = model.served_info or (model.job.progress.best if model.job else None)
     return found.validation_accuracy if found else None
 
 

@@ -41,6 +41,7 @@ class Trained(NamedTuple):
     keys: Keys
     network: TileNetwork
     seconds: float
+    set_size: int | None = None
 
 
 class Runs:
@@ -90,19 +91,20 @@ class Runs:
             run.finish(network.state_dict())
         weights = load(run.result.read_bytes())
         seconds = weights.pop("seconds").item()
-        return Trained(name, keys, build(keys.network, weights).to(self.hardware.device), seconds)
+        network = build(keys.network, weights).to(self.hardware.device)
+        return Trained(name, keys, network, seconds, network.set_size(recipe))
 
     def right_answers(self, model: Trained, photos: list[Surveyed]) -> int:
         def count() -> int:
             with self.examples(model.keys, photos) as examples:
-                return self.count_right(model.network, examples)
+                return self.count_right(model.network, examples, model.set_size)
 
         return self.once(["right answers", model.name, photos], count)
 
-    def count_right(self, network: TileNetwork, examples: Examples) -> int:
+    def count_right(self, network: TileNetwork, examples: Examples, size: int | None = None) -> int:
         right = 0
         for images in pieces(np.arange(len(examples.labels)), self.hardware.query_batch):
-            found = network.logits(examples.tiles[images], self.hardware).argmax(axis=1)
+            found = network.logits(examples.tiles[images], self.hardware, None, size).argmax(axis=1)
             right += int(np.sum(found == examples.labels[images]))
             self.reporter.progress("Testing", (images[-1] + 1) / len(examples.labels))
         return right

@@ -59,9 +59,9 @@ class Resnet(TileNetwork):
             tokens = self.get_submodule(name)(tokens)
         return tokens
 
-    def pool(self, tokens: Tensor) -> Tensor:
-        """Its own last parts have done that."""
-        return tokens
+    def pooled_tokens(self, tokens: Tensor) -> Tensor:
+        """Its own last parts have pooled them already."""
+        return tokens[:, None]
 
     def layer_names(self) -> list[str]:
         return self._parts

@@ -80,7 +80,7 @@ def _page(
         "report.html",
         model=model,
         keys=keys,
-        version=next((v for v in model.versions if v.number == model.served_version), None),
+        version=model.served_info,
         photos=len(answers),
         photos_are=photos_are,
         accuracy=1 - len(mistakes) / len(answers),

@@ -18,12 +18,13 @@ from veilvit_owner.method.model_cipher import decrypt_model
 from veilvit_owner.workflow.pretrained import find_backbone, unfold_normalisation
 from veilvit_owner.workflow.remote import Remote
 from veilvit_shared.cipher.base import Cipher
-from veilvit_shared.cipher.tiling import Tiling
+from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import new_private_file
 from veilvit_shared.nn.architectures import build_network, weights_bytes, weights_problem
-from veilvit_shared.nn.network import Weights
+from veilvit_shared.nn.network import Weights, in_sets
 from veilvit_shared.photos.reading import Photo, read_for
+from veilvit_shared.protocol.messages import ModelInfo
 
 
 def trained_weights(remote: Remote, name: str, keys: Keys, version: int | None = None) -> Weights:
@@ -36,10 +37,12 @@ def trained_weights(remote: Remote, name: str, keys: Keys, version: int | None =
         return load(path.read_bytes())
 
 
-def download(remote: Remote, name: str, keys: Keys, out: Path, decrypt: bool) -> None:
+def download(remote: Remote, model: ModelInfo, keys: Keys, out: Path, decrypt: bool) -> None:
     with new_private_file(out) as draft:
-        weights = trained_weights(remote, name, keys)
+        weights = trained_weights(remote, model.name, keys, model.served_version)
         weights, metadata = for_timm(weights, keys) if decrypt else (weights, {})
+        if decrypt and (served := model.served_info):
+            metadata["set_size"] = served.serving.set_size
         save_file(weights, draft, {name: json.dumps(value) for name, value in metadata.items()})
 
 
@@ -59,16 +62,25 @@ class ExportedModel:
     model: Any  # plain timm, in eval mode
     classes: list[str]  # in the order of its outputs
     cipher: Cipher
+    set_size: int | None  # if so, it reads that many tiles at a time, in one row
 
     @torch.inference_mode()
     def predict(self, photo: Photo, *, top: int = 3) -> Prediction:
         """As `Client.predict`: the `top` classes of `photo`, or a PhotoError."""
         pixels, config = read_for(self.cipher.tiling, photo)[None], self.model.pretrained_cfg
         if self.model.global_pool != "token":  # it has learned from scrambled tiles
-            pixels = self.cipher.tiling.paste(self.cipher.unkeyed_tiles(pixels)[0])
+            pixels = self._laid_out(self.cipher.unkeyed_tiles(pixels)[0])
         scaled = torch.tensor((pixels / 255 - config["mean"]) / config["std"]).permute(0, 3, 1, 2)
-        logits = self.model(scaled.to(next(self.model.parameters())))[0]
+        logits = self.model(scaled.to(next(self.model.parameters()))).mean(dim=0)
         return Prediction.from_logits(logits.float().cpu().numpy(), self.classes, top)
+
+    def _laid_out(self, tiles: Pixels) -> Pixels:
+        if self.set_size is None:
+            return self.cipher.tiling.paste(tiles)
+        side = self.cipher.tiling.tile
+        sets = in_sets(tiles.reshape(*tiles.shape[:2], -1), self.set_size)
+        rows = sets.reshape(len(sets), -1, 3, side, side).transpose(0, 3, 1, 4, 2)
+        return rows.reshape(len(sets), side, -1, 3)
 
 
 def load_exported(path: str | Path, invitation: str | Path | None = None) -> ExportedModel:
@@ -84,6 +96,8 @@ def load_exported(path: str | Path, invitation: str | Path | None = None) -> Exp
         find_backbone(arguments["model_name"])  # the file must not make timm fetch or unpickle
         model = timm.create_model(**arguments, pretrained=False, checkpoint_path=None)
         model.load_state_dict(load_file(path))
+        if set_size := about.get("set_size"):  # its position rows are all alike
+            model.set_input_size((tiling.tile, tiling.tile * set_size))  # type: ignore[operator]
     except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError):
         hint = "Give a file made by `veilvit-owner download --decrypt`."
         raise InputError(f"{path} is not a decrypted veilvit model.", hint) from None
@@ -92,4 +106,4 @@ def load_exported(path: str | Path, invitation: str | Path | None = None) -> Exp
     needs_order = cipher.one_order and model.global_pool != "token"
     if cipher.tiling != tiling or (needs_order and not invitation):
         raise InputError(f"{path} needs its own model's invitation.", "Pass that as `invitation`.")
-    return ExportedModel(model.eval(), about["classes"], cipher)
+    return ExportedModel(model.eval(), about["classes"], cipher, set_size)

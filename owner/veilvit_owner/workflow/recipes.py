@@ -26,7 +26,11 @@ def choose_recipe(name: RecipeName, keys: Keys, photos: int, epochs: int | None)
             frozen_blocks=keys.network.depth // 2,
             tile_keep=0.5,
         )
-    return mismatch_recipe(photos, epochs)
+    recipe = mismatch_recipe(photos, epochs)
+    if keys.network.geometry.has_positions and not keys.network.ordered:  # a ViT in mosaic
+        loose_tiles = {"learning_rate": 1.5e-4, "tile_loss": 1.0, "answer_in_sets": True}
+        return recipe.model_copy(update=loose_tiles)
+    return recipe
 
 
 def name_of(recipe: Recipe) -> RecipeName:

@@ -3,10 +3,12 @@
 import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import cross_entropy
 
 from veilvit_server.serving.runner import Pass, leads
 from veilvit_shared.nn.hardware import Hardware
@@ -33,35 +35,38 @@ def calibrate_and_choose(
     validation: Examples,
     hardware: Hardware,
     share: float,
+    set_size: int | None = None,
 ) -> Serving:
     """Scale the head so that confidence fits the validation set, then choose how to serve.
 
-    Training saw this `share` of the tiles at a time.
+    Training saw this `share` of the tiles at a time. Answers come from sets of `set_size` tiles,
+    unless all the tiles at once do better.
     """
     labels, precisions = validation.labels[:_MOST_IMAGES], _precisions(hardware)
     count, fastest, all_tiles = len(labels), precisions[0], network.spec.tiles
     extra = np.clip(_LEAST_IMAGES - count, 0, len(train.labels)) if fastest != "fp32" else 0
 
-    def run(precision: ServedPrecision, seen: int | None = None) -> Logits:
+    def run(precision: ServedPrecision, set_size: int | None, seen: int | None = None) -> Logits:
         one_pass = Pass(network, int8, precision, hardware)
         return np.concatenate(
             [
-                one_pass(examples.tiles[piece], seen)
+                one_pass(examples.tiles[piece], seen, set_size)
                 for examples, images in ((validation, count), (train, extra))
                 for piece in pieces(np.arange(images), hardware.query_batch)
             ]
         )
 
-    exact = run("fp32")
-    factor = calibrating_scale(torch.tensor(exact[:count]), torch.tensor(labels))
+    sizes = dict.fromkeys([set_size, None])
+    fits = {size: _calibrated(run("fp32", size), labels) for size in sizes}
+    set_size = min(fits, key=lambda size: fits[size].loss)
+    exact, factor, _ = fits[set_size]
     for parameter in network.head.parameters():
         parameter.data *= factor
-    exact *= factor
     wanted = exact.argmax(axis=1)
 
     @functools.cache
     def whole(precision: ServedPrecision) -> Logits:
-        return exact if precision == "fp32" else run(precision)
+        return exact if precision == "fp32" else run(precision, set_size)
 
     def agreement(logits: Logits) -> float:
         return float(np.mean(logits[:count].argmax(axis=1) == wanted[:count]))
@@ -79,7 +84,7 @@ def calibrate_and_choose(
         if precision != fastest:
             yield all_tiles, whole(fastest), lead_for_rounding(whole(fastest), exact)
         if share < _MOST_WORK_LEFT and not hardware.exact and can_be_judged(labels, network.spec):
-            glanced = run(fastest, tiles := network.tiles_kept(share))
+            glanced = run(fastest, None, tiles := network.tiles_kept(share))
             yield tiles, glanced, lead_for_some_tiles(glanced, wanted)
 
     glances: list[Glance] = []
@@ -95,7 +100,22 @@ def calibrate_and_choose(
                 tiles=tiles, precision=fastest, least_lead=least_lead, answered=clear.mean()
             )
             glances, served, work = [glance, *glances], answers, work_left
-    return Serving(precision=precision, glances=glances, agreement=agreement(served))
+    return Serving(
+        precision=precision, glances=glances, agreement=agreement(served), set_size=set_size
+    )
+
+
+class _Calibrated(NamedTuple):
+    logits: Logits
+    factor: float
+    loss: float  # it tells two ways of answering apart on fewer images than accuracy does
+
+
+def _calibrated(logits: Logits, labels: NDArray[np.int64]) -> _Calibrated:
+    """The labels are those of the first images."""
+    scores, wanted = torch.tensor(logits[: len(labels)]), torch.tensor(labels)
+    factor = calibrating_scale(scores, wanted)
+    return _Calibrated(logits * factor, factor, float(cross_entropy(scores * factor, wanted)))
 
 
 def can_be_judged(labels: NDArray[np.int64], spec: NetworkSpec) -> bool:

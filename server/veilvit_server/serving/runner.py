@@ -28,16 +28,19 @@ class Pass:
                 self._network.set_submodule(name, _at_its_fastest(layer, self._hardware))
         self._network.to(hardware.device)
 
-    def __call__(self, tiles: NDArray[np.uint8], seen: int | None = None) -> Logits:
+    def __call__(
+        self, tiles: NDArray[np.uint8], seen: int | None = None, set_size: int | None = None
+    ) -> Logits:
         """With `seen`, a glance at that many tiles."""
         places = None if seen is None or seen == tiles.shape[1] else places_to_see(tiles, seen)
-        return self._network.logits(tiles, self._hardware, places)
+        return self._network.logits(tiles, self._hardware, places, set_size)
 
 
 class Runner:
     def __init__(
         self, network: TileNetwork, int8: Weights, serving: Serving, hardware: Hardware
     ) -> None:
+        self._set_size = serving.set_size
         self._glances = [] if hardware.exact else serving.glances
         self._fastest = self._whole = Pass(network, int8, serving.precision, hardware)
         if self._glances and serving.fastest != serving.precision:
@@ -46,9 +49,9 @@ class Runner:
     def __call__(self, tiles: NDArray[np.uint8], taken: int = 0) -> Logits:
         """`taken` glances have left these images unclear."""
         if taken == len(self._glances):
-            return self._whole(tiles)
+            return self._whole(tiles, None, self._set_size)
         glance = self._glances[taken]
-        logits = self._fastest(tiles, glance.tiles)
+        logits = self._fastest(tiles, glance.tiles, self._set_size)
         if (unclear := leads(logits) <= glance.least_lead).any():
             logits[unclear] = self(tiles[unclear], taken + 1)
         return logits

@@ -90,6 +90,8 @@ class Catalogue:
                 )
             if request.recipe.frozen_blocks >= messages.NetworkSpec(**model.network).depth:
                 raise errors.RefusedError("The recipe freezes every layer.", "Leave one to train.")
+            if request.recipe.answer_in_sets and messages.NetworkSpec(**model.network).ordered:
+                raise errors.RefusedError("Tiles in order can't be read in sets.", "Read them all.")
             session.execute(delete(Job).filter_by(model_id=model.id))
             session.add(job := Job(model_id=model.id, request=request.model_dump(), events=[]))
             note(job, "Queued")

@@ -115,7 +115,13 @@ class Trainer:
                 return
             int8 = quantise(network, sample, done=stem) if hardware.int8 else {}
             serving = calibrate_and_choose(
-                network, int8, train, validation, hardware, recipe.tile_keep
+                network,
+                int8,
+                train,
+                validation,
+                hardware,
+                recipe.tile_keep,
+                network.set_size(recipe),
             )
         if "int8" not in serving.fastest:
             int8 = {}

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from veilvit_shared.nn.hardware import Hardware
-from veilvit_shared.protocol.messages import NetworkSpec
+from veilvit_shared.protocol.messages import NetworkSpec, Recipe
 
 Weights = dict[str, Tensor]
 Logits = NDArray[np.float32]
@@ -31,6 +31,14 @@ def as_input(
         return scale(torch.tensor(tiles, device=device)), None
     some = tiles[np.arange(len(tiles))[:, None], places]
     return scale(torch.tensor(some, device=device)), torch.tensor(places, device=device)
+
+
+def in_sets(tiles: NDArray[np.uint8], size: int | None) -> NDArray[np.uint8]:
+    """Each image's tiles dealt into equal sets, as (images × sets, size, values)."""
+    if size is None:
+        return tiles
+    places = np.arange(math.ceil(tiles.shape[1] / size) * size) % tiles.shape[1]
+    return tiles[:, places].reshape(-1, size, tiles.shape[2])
 
 
 def on_a_grid(tiles: Tensor) -> Tensor:
@@ -54,7 +62,7 @@ class TileNetwork(nn.Module, ABC):
         return self.head(self.features(tiles, places))
 
     def features(self, tiles: Tensor, places: Tensor | None = None) -> Tensor:
-        return self.pool(self.run(self.embed(tiles, places)))
+        return self.pooled_tokens(self.run(self.embed(tiles, places))).mean(dim=1)
 
     @abstractmethod
     def embed(self, tiles: Tensor, places: Tensor | None = None) -> Tensor:
@@ -68,8 +76,8 @@ class TileNetwork(nn.Module, ABC):
         """Pass tokens through a range of the layers."""
 
     @abstractmethod
-    def pool(self, tokens: Tensor) -> Tensor:
-        """The last layer's tokens to (images, width)."""
+    def pooled_tokens(self, tokens: Tensor) -> Tensor:
+        """Those of the last layer's tokens whose mean the head reads: (images, some, width)."""
 
     @abstractmethod
     def layer_names(self) -> list[str]:
@@ -78,6 +86,9 @@ class TileNetwork(nn.Module, ABC):
     def tiles_kept(self, share: float) -> int:
         """How many tiles a training step uses, to use about this share."""
         return math.ceil(share * self.spec.tiles)
+
+    def set_size(self, recipe: Recipe) -> int | None:
+        return self.tiles_kept(recipe.tile_keep) if recipe.answer_in_sets else None
 
     def timm_model(self) -> Any:
         """With shapes but no values."""
@@ -101,10 +112,16 @@ class TileNetwork(nn.Module, ABC):
         self.load_state_dict(weights, assign=True)
 
     def logits(
-        self, tiles: NDArray[np.uint8], hardware: Hardware, places: NDArray[np.intp] | None = None
+        self,
+        tiles: NDArray[np.uint8],
+        hardware: Hardware,
+        places: NDArray[np.intp] | None = None,
+        set_size: int | None = None,
     ) -> Logits:
-        """With `places` (images, some tiles), from those tiles alone."""
+        """From the tiles at `places` (images, some tiles), or else as a mean over `in_sets`."""
+        sets = tiles if places is not None else in_sets(tiles, set_size)
         with torch.inference_mode():
             with hardware.autocast():
-                features = self.features(*as_input(tiles, places, hardware.device))
-            return self.head(features.float()).cpu().numpy()  # bf16 would round classes to a tie
+                features = self.features(*as_input(sets, places, hardware.device))
+            features = features.float().unflatten(0, (len(tiles), -1)).mean(dim=1)
+            return self.head(features).cpu().numpy()  # bf16 would round classes to a tie

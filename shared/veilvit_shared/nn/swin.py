@@ -45,8 +45,8 @@ class Swin(TileNetwork):
             tokens = self.layers[stage].blocks[number](tokens)
         return tokens
 
-    def pool(self, tokens: Tensor) -> Tensor:
-        return self.norm(tokens).mean(dim=(1, 2))
+    def pooled_tokens(self, tokens: Tensor) -> Tensor:
+        return self.norm(tokens).flatten(1, 2)
 
     def layer_names(self) -> list[str]:
         return [f"layers.{stage}.blocks.{number}" for stage, number in self._places]

@@ -46,10 +46,10 @@ class Vit(TileNetwork):
             tokens = tokens + layer.ls2(layer.mlp(layer.norm2(tokens)))
         return tokens
 
-    def pool(self, tokens: Tensor) -> Tensor:
+    def pooled_tokens(self, tokens: Tensor) -> Tensor:
         if self.spec.pooling == "token":
-            return self.norm(tokens[:, 0])
-        return self.norm(tokens[:, self.prefix_tokens :]).mean(dim=1)
+            return self.norm(tokens[:, :1])
+        return self.norm(tokens[:, self.prefix_tokens :])
 
     def layer_names(self) -> list[str]:
         return [f"blocks.{number}" for number in range(self.spec.depth)]

@@ -115,6 +115,8 @@ class Recipe(Message):
     label_smoothing: Share = 0
     dropout: float = Field(default=0, ge=0, lt=1)  # before the head
     tile_keep: float = Field(default=1, gt=0, le=1)
+    tile_loss: float = Field(default=0, ge=0, le=10)  # the weight of classifying each tile alone
+    answer_in_sets: bool = False  # of as many tiles as a step keeps, whose scores are averaged
     frozen_blocks: int = Field(default=0, ge=0, le=100)  # transformer layers, and the embedding
     averaging: Share = 0  # the share of all steps that the kept weights are a running mean of
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -187,6 +189,7 @@ class Serving(Message):
     precision: ServedPrecision = "fp32"
     glances: list[Glance] = Field(default=[], max_length=2)  # in turn, all in one precision
     agreement: Share = 1
+    set_size: int | None = Field(default=None, ge=1)  # if not all tiles are read at once
 
     @property
     def fastest(self) -> ServedPrecision:
@@ -194,7 +197,8 @@ class Serving(Message):
 
     def __str__(self) -> str:
         glances = ("", " with a glance", " with two glances")[len(self.glances)]
-        return self.precision + glances + f" in {self.fastest}" * (self.fastest != self.precision)
+        glances += f" in {self.fastest}" * (self.fastest != self.precision)
+        return self.precision + glances + f", {self.set_size} tiles at a time" * bool(self.set_size)
 
 
 class VersionInfo(Message):
@@ -219,6 +223,10 @@ class ModelInfo(Message):
     @property
     def served(self) -> bool:
         return self.served_version is not None
+
+    @property
+    def served_info(self) -> VersionInfo | None:
+        return next((each for each in self.versions if each.number == self.served_version), None)
 
     @property
     def state(self) -> str:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from veilvit_shared.errors import TrainingError
 from veilvit_shared.nn.hardware import Hardware
 from veilvit_shared.nn.int8 import with_int8
-from veilvit_shared.nn.network import TileNetwork, Weights, as_input
+from veilvit_shared.nn.network import TileNetwork, Weights, as_input, in_sets
 from veilvit_shared.protocol.messages import EpochResult, Progress, Recipe
 from veilvit_shared.training.closed_form import calibrating_scale, ridge
 from veilvit_shared.training.distributed import ProcessGroup
@@ -87,7 +88,7 @@ class FineTuning:
         elif self.recipe.head_start == "random":
             head, seeded = self.network.head.weight, torch.Generator().manual_seed(self.recipe.seed)
             head.data.copy_(0.02 * torch.randn(head.shape, generator=seeded))  # as timm starts one
-        model: nn.Module = _Classifier(self.network, self._features)
+        model: nn.Module = _Classifier(self.network, self._tokens)
         if self.group.world_size > 1:
             model = DistributedDataParallel(model)
         started, first_step = time.monotonic(), self._step
@@ -120,12 +121,7 @@ class FineTuning:
                 with self.hardware.autocast():
                     some = None if places is None else places[part]
                     logits = model(self.train.tiles[images[part]], some, gains[part])
-                loss = weight * functional.cross_entropy(
-                    logits,
-                    self._labels[images[part]],
-                    label_smoothing=self.recipe.label_smoothing,
-                    reduction="sum",
-                )
+                loss = weight * self._loss(logits, self._labels[images[part]])
                 loss.backward()
             total += loss.detach() / group.world_size
         mean_loss, stop = group.all_reduce(total.item(), self.callback.should_stop())
@@ -135,6 +131,16 @@ class FineTuning:
         self._optimiser.step(self._step)
         self._step += 1
 
+    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """For logits of (images, tokens, classes), summed over the images."""
+        smoothing = self.recipe.label_smoothing
+        cross_entropy = partial(functional.cross_entropy, label_smoothing=smoothing)
+        loss = cross_entropy(logits.mean(dim=1), labels)
+        if self.recipe.tile_loss:  # so that a few telling tiles can't carry all the others
+            each = labels[:, None].expand(-1, logits.shape[1])
+            loss = loss + self.recipe.tile_loss * cross_entropy(logits.mT, each)
+        return loss * len(labels)
+
     @torch.no_grad()
     def _validate(self, network: TileNetwork, epoch: int) -> None:
         labels = torch.tensor(self.validation.labels, device=self.hardware.device)
@@ -142,7 +148,7 @@ class FineTuning:
         loss = right = 0.0
         for images in pieces(mine, self.hardware.query_batch):
             with self.hardware.autocast():
-                features = self._features(network, self.validation.tiles[images], None)
+                features = self._features(network, self.validation.tiles[images])
                 logits = network.head(features).float()
             loss += functional.cross_entropy(logits, labels[images], reduction="sum").item()
             right += (logits.argmax(dim=1) == labels[images]).sum().item()
@@ -169,8 +175,9 @@ class FineTuning:
         random, features = np.random.default_rng([self.recipe.seed, 1]), []
         for piece in pieces(images, self._piece):
             # Where it only starts training off, it sees the images as training will.
-            places = None if whole or not self.recipe.frozen_blocks else self._places(piece, random)
+            quick = not whole and (self.recipe.frozen_blocks or self.recipe.answer_in_sets)
             with self.hardware.autocast():
+                places = self._places(piece, random) if quick else None
                 features.append(self._features(network, self.train.tiles[piece], places))
         fit = ridge(torch.cat(features), self._labels[images], classes)
         factor = calibrating_scale(fit.left_out, self._labels[images])
@@ -181,11 +188,15 @@ class FineTuning:
             self._epoch_loss = loss.item()
             self._validate(network, 0)
 
-    def _features(self, network: TileNetwork, tiles: Tiles, places: Indices | None) -> Tensor:
-        """(images, tiles, values) to (images, width). With `places`, from those tiles alone."""
+    def _features(self, network: TileNetwork, tiles: Tiles, some: Indices | None = None) -> Tensor:
+        """(images, tiles, values) to (images, width), as for a query or from `some` places."""
+        sets = tiles if some is not None else in_sets(tiles, network.set_size(self.recipe))
+        return self._tokens(network, sets, some).unflatten(0, (len(tiles), -1)).mean(dim=(1, 2))
+
+    def _tokens(self, network: TileNetwork, tiles: Tiles, places: Indices | None) -> Tensor:
         stem, frozen = self._stem or network, self.recipe.frozen_blocks
         tokens = stem.run(stem.embed(*as_input(tiles, places, self.hardware.device)), stop=frozen)
-        return network.pool(network.run(tokens, start=frozen))
+        return network.pooled_tokens(network.run(tokens, start=frozen))
 
     def _places(self, images: Indices, random: np.random.Generator) -> Indices | None:
         """A random share of each image's tiles. That is faster, and needs no key."""
@@ -228,14 +239,14 @@ class FineTuning:
 
 
 class _Classifier(nn.Module):
-    """From tiles to logits, as one module for DistributedDataParallel to wrap."""
+    """From tiles to each token's logits, as one module for DistributedDataParallel to wrap."""
 
-    def __init__(self, network: TileNetwork, features: Callable[..., Tensor]) -> None:
+    def __init__(self, network: TileNetwork, tokens: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.network, self._features = network, features
+        self.network, self._tokens = network, tokens
 
     def forward(self, tiles: Tiles, places: Indices | None, gains: Tensor) -> Tensor:
-        return self.network.head(gains * self._features(self.network, tiles, places)).float()
+        return self.network.head(gains[:, None] * self._tokens(self.network, tiles, places)).float()
 
 
 def _finite(loss: float, epoch: int) -> float:
