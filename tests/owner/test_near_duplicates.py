@@ -6,9 +6,10 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from skimage import data
 
 from aligned import form
-from veilvit_owner.data.fingerprints import THUMBNAIL, find_near_duplicates, fingerprint
+from veilvit_owner.data.near_duplicates import find_near_duplicates
 from veilvit_owner.data.photo_files import photos_under
 from veilvit_shared.photos.reading import read_photo
+from veilvit_shared.photos.scenes import THUMBNAIL, fingerprint
 
 SCENES = [
     Image.fromarray(load()) for load in (data.chelsea, data.coffee, data.astronaut, data.rocket)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from veilvit_owner.data import fingerprints
 from veilvit_owner.data.datasets import Labelled, readable
-from veilvit_owner.data.fingerprints import THUMBNAIL, Fingerprint, fingerprint
+from veilvit_owner.data.near_duplicates import find_near_duplicates
 from veilvit_owner.data.photo_files import digest, photo_bytes
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.errors import InputError
 from veilvit_shared.photos.reading import read_each, read_photo
+from veilvit_shared.photos.scenes import THUMBNAIL, Fingerprint, fingerprint
 
 _FEWEST_SCENES = 3
 
@@ -40,7 +40,7 @@ def survey(photos: Sequence[Labelled], reporter: Reporter) -> list[Surveyed]:
 
 
 def find_repeats(photos: list[Surveyed], reporter: Reporter, *, only_copies: bool) -> Repeats:
-    repeats = fingerprints.find_near_duplicates(
+    repeats = find_near_duplicates(
         [photo.fingerprint for photo in photos],
         lambda fraction: reporter.progress("Looking for duplicates", fraction),
         only_copies=only_copies,
