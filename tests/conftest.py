@@ -38,6 +38,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Clients remember scenes there."""
+    os.environ["VEILVIT_HOME"] = str(tmp_path_factory.mktemp("default-home"))
+
+
 @pytest.fixture
 def seeded(monkeypatch):
     """The same keys and the same attacker each time, for tests with a statistical threshold."""

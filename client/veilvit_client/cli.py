@@ -46,7 +46,7 @@ def predict(
 ) -> None:
     """Classify photos, and print a line for each.
 
-    The exit status is 1 if any photo could not be read.
+    The exit status is 1 if any photo could not be read, or was refused.
 
     Example: veilvit-client predict --invite flowers.invite rose.jpg holiday/ --csv > answers.csv
     """
@@ -67,7 +67,7 @@ def predict(
         for line in lines(form, results(client), files, min(top, len(client.invitation.classes))):
             print(line, flush=True)
     if unreadable:
-        sys.exit(f"{unreadable} of {len(files)} files could not be read.")
+        sys.exit(f"{unreadable} of {len(files)} files could not be read, or were refused.")
 
 
 @app.command()

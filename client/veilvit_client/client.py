@@ -1,9 +1,11 @@
 """Encrypts photos, sends them and names the answers."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -11,10 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veilvit_shared.cipher.invitation import Invitation
+from veilvit_shared.cipher.mosaic import Mosaic
 from veilvit_shared.cipher.tiling import Pixels
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.parallel import in_parallel
-from veilvit_shared.photos.reading import Photo, encrypt_photo, read_each
+from veilvit_shared.photos.bursts import BurstGuard
+from veilvit_shared.photos.reading import Photo, encrypt_photo, read_each, read_for
 from veilvit_shared.protocol import inference
 from veilvit_shared.protocol.connection import Connection, Request
 
@@ -45,15 +49,28 @@ class Prediction:
 class Client(AbstractContextManager["Client"]):
     """Queries the one model that `invitation`, or the file of that name, is for.
 
+    In mosaic it remembers recent scenes in `home`, by default $VEILVIT_HOME or ~/.veilvit. Another
+    shot of one is lined up with it, and where that can't be done it raises PhotoError.
+
     A bad invitation raises InputError, and so does plain HTTP beyond loopback without `allow_http`.
     A query raises TokenError or KeyMismatchError once the invitation has ended, another
     RefusedError if the server refuses it, and otherwise UnreachableError or BadReplyError.
     """
 
-    def __init__(self, invitation: Invitation | str | Path, *, allow_http: bool = False) -> None:
+    def __init__(
+        self,
+        invitation: Invitation | str | Path,
+        *,
+        allow_http: bool = False,
+        home: str | Path | None = None,
+    ) -> None:
         if not isinstance(invitation, Invitation):
             invitation = Invitation.load(invitation)
         self.invitation = invitation
+        self._guard = None
+        if invitation.guard_bursts and isinstance(invitation.cipher, Mosaic):
+            folder = Path(home or os.environ.get("VEILVIT_HOME") or "~/.veilvit").expanduser()
+            self._guard = BurstGuard(invitation.cipher, folder)
         self._connection = Connection(
             invitation.server,
             invitation.token,
@@ -67,9 +84,13 @@ class Client(AbstractContextManager["Client"]):
     def close(self) -> None:
         """Close the connection, as leaving a `with` block does."""
         self._connection.close()
+        if self._guard:
+            self._guard.recent.close()
 
     def encrypt(self, photo: Photo) -> Pixels:
         """Exactly what would be sent for `photo`: (tiles, values). It raises PhotoError."""
+        if self._guard:
+            return self._guard.encrypt(read_for(self.invitation.cipher.tiling, photo))
         return encrypt_photo(self.invitation.cipher, photo)
 
     def predict(self, photo: Photo, *, top: int = 3) -> Prediction:
@@ -80,22 +101,17 @@ class Client(AbstractContextManager["Client"]):
         return self.name(self.logits(self.encrypt(photo)[None])[0], top)
 
     def predict_many(
-        self, photos: Iterable[Photo], *, top: int = 3
+        self, photos: Iterable[Photo | PhotoError], *, top: int = 3
     ) -> Iterator[Prediction | PhotoError]:
         """The `top` classes for each of `photos`. An unreadable one yields its PhotoError."""
-        return self.predict_encrypted(read_each(self.encrypt, photos), top=top)
-
-    def predict_encrypted(
-        self, encrypted: Iterable[Pixels | PhotoError], *, top: int = 3
-    ) -> Iterator[Prediction | PhotoError]:
-        """The same, with the `top` classes, for photos that are `encrypted` already."""
 
         def ask(batch: list[Pixels | PhotoError]) -> list[Prediction | PhotoError]:
             readable = [tiles for tiles in batch if not isinstance(tiles, PhotoError)]
             rows = iter(self.logits(np.stack(readable)) if readable else ())
             return [t if isinstance(t, PhotoError) else self.name(next(rows), top) for t in batch]
 
-        remaining = iter(encrypted)
+        images = read_each(partial(read_for, self.invitation.cipher.tiling), photos)
+        remaining = read_each(self.encrypt, images, threads=1)  # the first shot must stay first
         batches = iter(lambda: list(itertools.islice(remaining, _BATCH_IMAGES)), [])
         return itertools.chain.from_iterable(in_parallel(ask, batches, threads=2))  # neither waits
 

@@ -311,7 +311,8 @@ class Owner(AbstractContextManager["Owner"]):
             self.home.adopt_next_keys(name)
 
     def _client(self, name: str) -> Client:
-        return Client(self._own_invitation(name), allow_http=True)  # the address was checked
+        invitation = self._own_invitation(name)
+        return Client(invitation, allow_http=True, home=self.home.root)  # the address was checked
 
     def _own_invitation(self, name: str) -> Invitation:
         keys, connection = self._current(name)[1], self._remote.connection
@@ -323,6 +324,7 @@ class Owner(AbstractContextManager["Owner"]):
             token=self._token,
             key_id=keys.key_id,
             cipher=keys.cipher,
+            guard_bursts=Options.of(keys, self.home.plan(name)).leaves_out_near_duplicates,
             classes=keys.classes,
         )
 

@@ -61,7 +61,7 @@ class Party:
 
     def __init__(self, party, folder, **settings):
         self.command = str(Path(sys.executable).with_name(f"veilvit-{party}"))
-        self.folder, self.environment = folder, clean_environment(**settings)
+        self.folder, self.environment = folder, clean_environment(**{"home": "own-home"} | settings)
         folder.mkdir(parents=True, exist_ok=True)
 
     def start(self, *arguments, output=subprocess.PIPE):

@@ -6,11 +6,13 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
-from veilvit_shared.cipher.tiling import TURNS, Pixels
-from veilvit_shared.photos.scenes import CROPS, Fingerprint, align, detail
+from veilvit_shared.photos.scenes import Fingerprint, Poses, detail
 
 _CANDIDATES, _CANDIDATES_FOR_CROPS = 6, 2
 _FURTHEST_SHIFT = 0.2
+_CROPS = (1, 0.9, 0.8)
+_FLIPS = [np.diag([rows, columns]) for rows in (1.0, -1.0) for columns in (1.0, -1.0)]
+_TURNS = np.array(_FLIPS + [flip[::-1] for flip in _FLIPS])
 _LARGEST_COLOUR_CHANGE, _COPY_COLOUR_CHANGE = 25, 3
 
 
@@ -33,18 +35,16 @@ def find_near_duplicates(
     close = distances < change * colours.shape[1] ** 0.5 / 2
     groups = DisjointSet(range(len(prints)))
     for a, row in enumerate(nearest):
+        poses = None
         for rank, b in enumerate(row[close[a]].tolist()):
-            crops = CROPS if rank <= _CANDIDATES_FOR_CROPS and not only_copies else ()
-            if not groups.connected(a, b) and any(
-                _same_scene(prints[b].grey, prints[a].grey, crop) for crop in (1, *crops)
+            if groups.connected(a, b):
+                continue
+            poses = poses or Poses(detail(prints[a].grey), _TURNS)
+            crops = _CROPS if rank <= _CANDIDATES_FOR_CROPS and not only_copies else _CROPS[:1]
+            guesses = (poses.guess(detail(prints[b].grey, c), _FURTHEST_SHIFT) for c in crops)
+            if np.array_equal(prints[a].grey, prints[b].grey) or any(
+                guess and guess.refined().is_same_scene for guess in guesses
             ):
                 groups.merge(a, b)
         report((a + 1) / len(prints))
     return {other: min(group) for group in groups.subsets() for other in sorted(group)[1:]}
-
-
-def _same_scene(first: Pixels, second: Pixels, crop: float) -> bool:
-    if np.array_equal(first, second):
-        return True
-    found = align(detail(second), detail(first, crop), _FURTHEST_SHIFT, TURNS)
-    return found is not None and found.is_same_scene

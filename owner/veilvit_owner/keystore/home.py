@@ -15,10 +15,10 @@ class Home:
     """The keys in the folder `root`, such as ~/.veilvit."""
 
     def __init__(self, root: str | Path) -> None:
-        self._root = Path(root).expanduser()
+        self.root = Path(root).expanduser()
 
     def folder(self, name: str) -> Path:
-        return self._root / "models" / checked_name(name)
+        return self.root / "models" / checked_name(name)
 
     def has(self, name: str) -> bool:
         return self.folder(name).exists()
@@ -28,13 +28,13 @@ class Home:
 
         Under a second secret the same photo would get other tints, which a server could average.
         """
-        first = min(self._root.glob("*/*/keys.json"), key=lambda p: p.stat().st_mtime, default=None)
+        first = min(self.root.glob("*/*/keys.json"), key=lambda p: p.stat().st_mtime, default=None)
         return _read_keys(first).cipher.key.secret if first else None
 
     def keys(self, name: str) -> Keys:
         if not self.has(name):
             raise InputError(
-                f"There are no keys for a model {name!r} in {self._root}.",
+                f"There are no keys for a model {name!r} in {self.root}.",
                 "Check the name and --home. To start a new model, give its PHOTOS.",
             )
         return _read_keys(self.folder(name) / "keys.json")
@@ -44,9 +44,9 @@ class Home:
 
     def save(self, name: str, keys: Keys, plan: Plan) -> None:
         """Both files appear at once, or neither does."""
-        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder(name).parent.mkdir(mode=0o700, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._root, prefix=".draft-") as scratch:
+        with tempfile.TemporaryDirectory(dir=self.root, prefix=".draft-") as scratch:
             draft = Path(scratch, name)
             draft.mkdir(mode=0o700)
             write_private(draft / "keys.json", keys.model_dump_json().encode())
@@ -79,23 +79,23 @@ class Home:
 
     @property
     def signing_key(self) -> Path:
-        return self._root / "signing-key.json"
+        return self.root / "signing-key.json"
 
     def watermarks(self, name: str) -> list[Path]:
         """Oldest first. They outlive the model: a theft may come to light long after."""
-        found = (self._root / "watermarks" / checked_name(name)).glob("*.watermark")
+        found = (self.root / "watermarks" / checked_name(name)).glob("*.watermark")
         return sorted((path for path in found if path.stem.isdecimal()), key=lambda p: int(p.stem))
 
     def next_watermark(self, name: str) -> Path:
         number = max((int(path.stem) for path in self.watermarks(name)), default=0) + 1
-        return self._root / "watermarks" / name / f"{number}.watermark"
+        return self.root / "watermarks" / name / f"{number}.watermark"
 
     def retire(self, name: str) -> Path:
         """Free a name. Its keys are kept aside, since a downloaded model may still need them."""
         return self.folder(name).replace(self._aside(name))
 
     def _aside(self, name: str) -> Path:
-        retired = self._root / "retired"
+        retired = self.root / "retired"
         retired.mkdir(mode=0o700, exist_ok=True)
         return Path(tempfile.mkdtemp(dir=retired, prefix=f"{name}-"))
 

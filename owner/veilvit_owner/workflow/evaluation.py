@@ -38,8 +38,7 @@ def check_classes(photos: list[Labelled], classes: list[str]) -> None:
 
 def answer(client: Client, photos: list[Labelled], reporter: Reporter) -> list[Answered]:
     check_classes(photos, client.invitation.classes)
-    encrypted = read_each(lambda photo: client.encrypt(photo_bytes(photo.path)), photos)
-    results = client.predict_encrypted(encrypted, top=1)
+    results = client.predict_many(read_each(photo_bytes, (photo.path for photo in photos)), top=1)
     answers = [Answered(*pair) for pair in readable(photos, results, "Evaluating", reporter)]
     if not answers:
         raise InputError("None of the photos can be read.", "Check the files.")

@@ -20,6 +20,7 @@ class Invitation(Message):
     token: Token
     key_id: Identifier
     cipher: AnyCipher
+    guard_bursts: bool = False  # whether shots of one scene are lined up, or else refused
     classes: list[str] = Field(min_length=2, max_length=MAX_CLASSES, repr=False)  # server's order
 
     @classmethod

@@ -55,9 +55,14 @@ class Mosaic(Cipher):
         """Otherwise resizing would leave each tile a ripple that says where it belongs."""
         return tiling.grid
 
-    def unkeyed_tiles(self, images: Pixels) -> tuple[Pixels, Choices]:
-        tiles = self.tiling.cut(images)
-        ranks, poses, tints, grain = np.split(self._random_bytes(images), [8, 9, 12], axis=2)
+    def seed(self, image: Pixels) -> bytes:
+        """All of an image's random choices follow from this, so it is sent the same every time."""
+        return hmac.digest(bytes.fromhex(self.key.secret), image.tobytes(), "sha256")
+
+    def unkeyed_tiles(self, images: Pixels, seed: bytes | None = None) -> tuple[Pixels, Choices]:
+        """With the `seed` of an earlier shot, their tints can't be averaged away."""
+        tiles, seeds = self.tiling.cut(images), [seed or self.seed(image) for image in images]
+        ranks, poses, tints, grain = np.split(self._random_bytes(seeds), [8, 9, 12], axis=2)
         places = np.ascontiguousarray(ranks).view("<u8")[..., 0].argsort(axis=1, kind="stable")
         turns = poses[..., 0].astype(np.intp) % (TURNS if self.tiling.turned else 1)
         tiles = _veil(tiles, self.tiling, tints, grain)[np.arange(len(images))[:, None], places]
@@ -65,18 +70,16 @@ class Mosaic(Cipher):
             turns = _standard_turns(tiles, turns)
         return turn(tiles, turns), Choices(places, turns)
 
-    def encrypt(self, images: Pixels) -> Pixels:
-        return shuffle_pixels(self.unkeyed_tiles(images)[0], self.value_order)
+    def encrypt(self, images: Pixels, seed: bytes | None = None) -> Pixels:
+        return shuffle_pixels(self.unkeyed_tiles(images, seed)[0], self.value_order)
 
     def decrypt(self, sent: Pixels) -> Pixels:
         """The tiles stay loose, turned and veiled."""
         return self.tiling.paste(shuffle_pixels(sent, np.argsort(self.value_order)))
 
-    def _random_bytes(self, images: Pixels) -> Pixels:
+    def _random_bytes(self, seeds: list[bytes]) -> Pixels:
         """(images, tiles, bytes), from hashes: unlike a library's generator, they never change."""
         shape = (self.tiling.tiles, 12 + self.tiling.tile**2)
-        secret = bytes.fromhex(self.key.secret)
-        seeds = (hmac.digest(secret, image.tobytes(), "sha256") for image in images)
         stream = b"".join(hashlib.shake_256(seed).digest(shape[0] * shape[1]) for seed in seeds)
         return np.frombuffer(stream, np.uint8).reshape(-1, *shape)
 

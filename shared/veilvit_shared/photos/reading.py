@@ -72,17 +72,17 @@ def read_photo_and_side(photo: Photo, size: int, multiple: int = 1) -> tuple[Pix
 
 
 def read_each(
-    read: Callable[[Item], Result], photos: Iterable[Item]
+    read: Callable[[Item], Result], photos: Iterable[Item | PhotoError], threads: int | None = None
 ) -> Iterator[Result | PhotoError]:
-    """Apply `read` on threads, in order. A photo that can't be read yields its error."""
+    """Apply `read` on threads, in order. A photo that fails, now or earlier, yields its error."""
 
-    def attempt(photo: Item) -> Result | PhotoError:
+    def attempt(photo: Item | PhotoError) -> Result | PhotoError:
         try:
-            return read(photo)
+            return photo if isinstance(photo, PhotoError) else read(photo)
         except PhotoError as error:
             return error
 
-    return in_parallel(attempt, photos)
+    return in_parallel(attempt, photos, threads)
 
 
 def _from_array(array: Pixels) -> Image.Image:

@@ -3,18 +3,17 @@
 Places are (row, column) from -0.5 to 0.5, so that a map between thumbnails holds at any size.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from PIL import Image
 
-from veilvit_shared.cipher.tiling import Pixels, turn
+from veilvit_shared.cipher.tiling import Pixels
 
 THUMBNAIL = 64
-CROPS = (0.9, 0.8)  # lining up finds only a slight zoom, so it starts from these too
-_ALIGNING_STEPS = 7
+_ALIGNING_STEPS, _LARGE_ERROR = 7, 1
 # Correlations of detail, before and after lining up.
 _WORTH_A_LOOK = 0.28
 _SAME_SCENE = 0.88
@@ -43,6 +42,7 @@ class Alignment(NamedTuple):
     """The best way to lay a moving thumbnail on a still one, which may be a poor one."""
 
     sources: Floats  # (2, 3): from a place in the still one, and 1, to a place in the moving one
+    distance: float  # how far it was moved from its pose, in pixels
     still: Floats
     moved: Floats  # NaN where it does not reach
 
@@ -51,57 +51,82 @@ class Alignment(NamedTuple):
         overlap = ~np.isnan(self.moved)
         still, moved = self.still[overlap], self.moved[overlap]
         likeness = still @ moved / (np.linalg.norm(still) * np.linalg.norm(moved) + 1e-9)
-        distance = THUMBNAIL * np.hypot(*((self.sources - np.eye(2, 3)) @ _PLACES)).mean()
-        needed = np.interp(distance, (0.3, 1), (_SAME_PHOTO, _SAME_SCENE))
+        needed = np.interp(self.distance, (0.3, 1), (_SAME_PHOTO, _SAME_SCENE))
         # One plain shape can be lined up with any other of its kind, so ask for more to match.
         shared = np.sum(still * moved > 0.01) / max(len(still), overlap.size / 2)
-        return bool(likeness > needed and (distance < 0.2 or shared > _LEAST_SHARED_DETAIL))
+        return bool(likeness > needed and (self.distance < 0.2 or shared > _LEAST_SHARED_DETAIL))
 
-    @property
-    def stray_parts(self) -> int:
-        """How many sixteenths of the scene are clearly there, but somewhere else."""
-        across, reach = THUMBNAIL // _PART, 2 * _FURTHEST_PART + 1
+    def parts_found(self) -> tuple[int, int]:
+        """Of 49 overlapping parts of the scene: how many are clearly in place, and elsewhere."""
+        reach, half = 2 * _FURTHEST_PART + 1, _PART // 2
+        shape = (THUMBNAIL // half, half) * 2
         padded = np.pad(np.nan_to_num(self.moved), _FURTHEST_PART)
-        shape = (across, _PART, across, _PART)
-        parts = self.still.reshape(shape)
         shifted = sliding_window_view(padded, self.still.shape).reshape(reach**2, *shape)
-        products, lengths = (
-            np.einsum("sarbc,sarbc->sab", shifted, other) for other in (parts[None], shifted)
-        )
-        likeness = products / np.sqrt(lengths * np.square(parts).sum(axis=(1, 3)) + 1e-6)
-        likeness = likeness.reshape(reach**2, -1)
+
+        def summed(one: Floats, other: Floats) -> Floats:
+            quarters = np.einsum("sarbc,sarbc->sab", one, other)
+            halves = quarters[:, 1:] + quarters[:, :-1]
+            return (halves[..., 1:] + halves[..., :-1]).reshape(len(quarters), -1)
+
+        still = self.still.reshape(1, *shape)
+        lengths = np.sqrt(summed(shifted, shifted) * summed(still, still) + 1e-6)
+        likeness = summed(shifted, still) / lengths  # (shifts, parts)
         shifts = np.indices((reach, reach)).reshape(2, -1).T - _FURTHEST_PART
         best = shifts[likeness.argmax(axis=0)]
         # A straight edge fits at many shifts, so the best must stand out from those further off.
         rivals = np.where(abs(shifts[:, None] - best).max(axis=2) > 1, likeness, 0).max(axis=0)
-        clear = (likeness.max(axis=0) > 0.8) & (likeness.max(axis=0) > rivals + 0.25)
-        return int(np.sum(clear & (abs(best).max(axis=1) > 1)))
+        clear = likeness.max(axis=0) > np.maximum(rivals + 0.2, 0.8)
+        strayed = abs(best).max(axis=1) > 1
+        return int(np.sum(clear & ~strayed)), int(np.sum(clear & strayed))
 
 
-def align(moving: Floats, still: Floats, furthest: float, turns: int = 1) -> Alignment | None:
-    """For the `detail` of two thumbnails, unless they have plainly nothing in common.
+class Guess(NamedTuple):
+    """A pose and a shift that lay a moving thumbnail roughly on a still one."""
 
-    It tries shifts of up to the share `furthest` of the side, under the first so many `turns`.
-    """
-    poses = turn(np.stack([moving] * turns), np.arange(turns))
-    sums = np.fft.irfft2(np.fft.rfft2(still) * np.fft.rfft2(poses).conj())
-    shifts = np.arange(-int(furthest * THUMBNAIL), int(furthest * THUMBNAIL) + 1)
-    allowed = sums[:, shifts][:, :, shifts]
-    pose, down, across = np.unravel_index(allowed.argmax(), allowed.shape)
-    if allowed.max() <= _WORTH_A_LOOK * np.linalg.norm(still) * np.linalg.norm(moving):
-        return None
-    # Lucas and Kanade's method refines the shift into the tilt and zoom of a hand-held shot.
-    sources = np.column_stack([np.eye(2), -shifts[[down, across]] / THUMBNAIL])
-    slopes = THUMBNAIL * np.reshape(np.gradient(still), (2, 1, -1))
-    effects = (slopes * _PLACES).reshape(6, -1).T  # of each of the map's six numbers
-    moved = _warped(poses[pose], sources)
-    for _ in range(_ALIGNING_STEPS):
-        seen = ~np.isnan(errors := (still - moved).ravel())
-        known = effects[seen]
-        step = np.linalg.solve(known.T @ known + 1e-3 * np.eye(6), known.T @ errors[seen])
-        sources += step.reshape(2, 3)
-        moved = _warped(poses[pose], sources)
-    return Alignment(sources, still, moved)
+    likeness: float
+    pose: Floats
+    shift: Floats
+    posed: Floats
+    still: Floats
+
+    def refined(self) -> Alignment:
+        """Lucas and Kanade's method finds the slight tilt and zoom of a hand-held shot."""
+        sources = np.column_stack([np.eye(2), self.shift])
+        slopes = THUMBNAIL * np.reshape(np.gradient(self.still), (2, 1, -1))
+        effects = (slopes * _PLACES).reshape(6, -1)  # of each of the map's six numbers
+        moved = warped(self.posed, sources)
+        for _ in range(_ALIGNING_STEPS):
+            unseen = np.isnan(errors := (self.still - moved).ravel())
+            errors[unseen] = 0
+            # Large errors count for little, so that a subject that has moved can't drag the map.
+            weighted = effects * (~unseen / (1 + np.square(errors / _LARGE_ERROR)))
+            step = np.linalg.solve(weighted @ effects.T + 1e-3 * np.eye(6), weighted @ errors)
+            sources += step.reshape(2, 3)
+            moved = warped(self.posed, sources)
+        distance = THUMBNAIL * np.hypot(*((sources - np.eye(2, 3)) @ _PLACES)).mean()
+        return Alignment(self.pose @ sources, distance, self.still, moved)
+
+
+class Poses:
+    """A moving thumbnail's `detail` under each of some linear maps, (poses, 2, 2)."""
+
+    def __init__(self, moving: Floats, maps: Floats) -> None:
+        self._maps = maps
+        self._posed = np.stack([warped(moving, np.column_stack([m, (0, 0)])) for m in maps])
+        filled = np.nan_to_num(self._posed)
+        lengths = np.linalg.norm(filled, axis=(1, 2), keepdims=True) + 1e-9
+        self._spectra = np.fft.rfft2(filled / lengths).conj()
+
+    def guess(self, still: Floats, furthest: float) -> Guess | None:
+        """With a shift of up to this share of the side, unless they have nothing in common."""
+        sums = np.fft.irfft2(np.fft.rfft2(still / (np.linalg.norm(still) + 1e-9)) * self._spectra)
+        shifts = np.arange(-int(furthest * THUMBNAIL), int(furthest * THUMBNAIL) + 1)
+        allowed = sums[:, shifts][:, :, shifts]
+        pose, down, across = np.unravel_index(allowed.argmax(), allowed.shape)
+        if (likeness := float(allowed[pose, down, across])) <= _WORTH_A_LOOK:
+            return None
+        shift = -shifts[[down, across]] / THUMBNAIL
+        return Guess(likeness, self._maps[pose], shift, self._posed[pose], still)
 
 
 def detail(grey: Pixels, crop: float = 1) -> Floats:
@@ -113,12 +138,13 @@ def detail(grey: Pixels, crop: float = 1) -> Floats:
     return edges / (_MEAN_OF_9 @ abs(edges) @ _MEAN_OF_9.T + 1)
 
 
-def _warped(image: Floats, sources: Floats) -> Floats:
+def warped(image: NDArray[Any], sources: Floats, fill: float | str = np.nan) -> NDArray[Any]:
+    """A square image of any size, moved by a map such as `Alignment.sources`."""
     linear = sources[:, :2]
-    offset = THUMBNAIL * (sources[:, 2] + 0.5 - linear.sum(axis=1) / 2)
+    offset = len(image) * (sources[:, 2] + 0.5 - linear.sum(axis=1) / 2)
     in_x_and_y = np.column_stack([linear[::-1, ::-1], offset[::-1]]).ravel().tolist()
     how = (Image.Transform.AFFINE, in_x_and_y, Image.Resampling.BILINEAR)
-    return np.asarray(Image.fromarray(image).transform(image.shape, *how, fillcolor=np.nan))
+    return np.asarray(Image.fromarray(image).transform(image.shape[:2], *how, fillcolor=fill))
 
 
 def _blur(weights: Floats) -> Floats:
