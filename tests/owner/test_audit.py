@@ -140,9 +140,10 @@ def test_aligned_images_are_placed():
 
 
 @pytest.mark.slow
-def test_a_burst_gives_away_more_than_one_view():
+def test_a_burst_gives_away_more_than_one_view_unless_it_is_guarded():
     figures = attacks(crops(MOSAIC.image_size), MOSAIC, neighbour_steps=60).repeated_views().figures
     assert figures["from_a_burst"] > 2 * figures["from_one_view"]
+    assert figures["from_a_guarded_burst"] < figures["from_one_view"] + 0.05
 
 
 def test_copies_average_the_veil_away():

@@ -23,6 +23,7 @@ from veilvit_owner.method.keys import ModelKey
 from veilvit_owner.method.model_cipher import encrypt_model
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.cipher.base import Cipher
+from veilvit_shared.cipher.mosaic import Mosaic
 from veilvit_shared.cipher.tiling import Pixels, turn
 from veilvit_shared.nn.network import Weights
 from veilvit_shared.parallel import in_parallel
@@ -132,15 +133,18 @@ class Attacks:
         layouts: dict[str, list[tuple[Indices, Indices]]] = defaultdict(list)
         for done, (photo, tiles) in enumerate(zip(self.targets[:count], self._tiles, strict=False)):
             copies, burst = (
-                self._cipher.unkeyed_tiles(repeated_views.other_shots(photo, shift, random))[0]
+                repeated_views.other_shots(photo, shift, random)
                 for shift in (0, repeated_views.HAND_SHAKE)
             )
-            averaged = model.scores(repeated_views.average(tiles, copies))
-            bridges = repeated_views.bridge_scores(tiles, burst, tiling)
-            alone = self._neighbours.scores(tiles)
-            scores = {"from_one_view": alone, "from_copies": averaged}
-            if bridges is not None:
-                scores["from_a_burst"] = alone + bridges
+            scores = {"from_one_view": self._neighbours.scores(tiles)}
+            copied = self._cipher.unkeyed_tiles(copies)[0]
+            scores["from_copies"] = model.scores(repeated_views.average(tiles, copied))
+            bursts = {"from_a_burst": self._cipher.unkeyed_tiles(burst)[0]}
+            if isinstance(self._cipher, Mosaic):
+                bursts["from_a_guarded_burst"] = repeated_views.guarded(self._cipher, photo, burst)
+            for name, views in bursts.items():
+                if (bridges := repeated_views.bridge_scores(tiles, views, tiling)) is not None:
+                    scores[name] = scores["from_one_view"] + bridges
             for name, each in scores.items():
                 layouts[name].append(jigsaw.solve(each, tiling.grid, effort))
             self._progress("Comparing views")((done + 1) / count)

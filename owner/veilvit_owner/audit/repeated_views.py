@@ -1,6 +1,7 @@
 """Attack 6: what near-duplicates of one photo give away together."""
 
 import io
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -10,7 +11,11 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from veilvit_owner.audit.symmetry import FACING, MIRROR, THEN, turned_values
+from veilvit_shared.cipher.mosaic import Mosaic
+from veilvit_shared.cipher.paper import shuffle_pixels
 from veilvit_shared.cipher.tiling import Pixels, Tiling
+from veilvit_shared.errors import PhotoError
+from veilvit_shared.photos.bursts import BurstGuard
 from veilvit_shared.photos.reading import read_photo
 
 VIEWS = 6
@@ -28,6 +33,17 @@ def other_shots(photo: Pixels, largest_shift: float, random: np.random.Generator
         moved.save(file := io.BytesIO(), "JPEG", quality=95 - number)
         views.append(read_photo(file.getvalue(), size))
     return np.stack(views)
+
+
+def guarded(cipher: Mosaic, first: Pixels, shots: Pixels) -> Pixels:
+    """The later shots as a client sends them, with the pixel key undone. It may refuse some."""
+    guard, sent = BurstGuard(cipher, home=None), []
+    for shot in (first, *shots):
+        with suppress(PhotoError):
+            sent.append(guard.encrypt(shot))
+    guard.recent.close()
+    tiles, side = shuffle_pixels(np.stack(sent), np.argsort(cipher.value_order)), cipher.tiling.tile
+    return tiles.reshape(len(sent), -1, 3, side, side)[1:]
 
 
 def average(tiles: Pixels, copies: Pixels) -> Pixels:

@@ -30,7 +30,8 @@ _FIGURES = {
     "views": "{} views",
     "from_one_view": "{:.2f} from one",
     "from_copies": "{:.2f} from copies",
-    "from_a_burst": "{:.2f} from a burst",
+    "from_a_burst": "{:.2f} from a burst that is sent as it is",
+    "from_a_guarded_burst": "{:.2f} from one that the client lines up",
 }
 ATTACK_HEADER = ("Attack", "Needs", "Neighbours restored", "Detail")
 
