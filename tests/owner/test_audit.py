@@ -73,6 +73,9 @@ def test_the_score_is_one_for_any_turn_of_the_truth_and_chance_for_a_shuffle():
     restored = neighbours_restored(Layouts(as_sent, as_sent), places, 10)
     assert restored.mean() == pytest.approx(chance(10), abs=0.003)
     assert key_recovered(random.permutation(768), tuple(range(768)), any_turn=True) < 0.02
+    swapped = np.roll(np.arange(768), 256)
+    assert [key_recovered(swapped, tuple(range(768)), grey=g) for g in (False, True)] == [0, 1]
+    assert key_recovered(random.permutation(768), tuple(range(768)), grey=True) < 0.02
 
 
 @pytest.mark.parametrize("number", range(8))
@@ -101,6 +104,14 @@ def test_paper_falls_in_every_row_of_table_1(fixed):
 def test_mosaics_pixel_key_falls_too():
     server = attacks(crops(MOSAIC.image_size), MOSAIC)
     assert server.ciphertext_only().figures["pixel_key_recovered"] > 0.5
+    assert server.known_plaintext().figures["pixel_key_recovered"] > 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tiling", [MOSAIC, PAPER])
+def test_the_pixel_key_of_grey_photos_falls_too(tiling):
+    server = attacks(crops(tiling.image_size)[:40, ..., [1, 1, 1]], tiling)
+    assert server.ciphertext_only().figures["pixel_key_recovered"] > 0.95
     assert server.known_plaintext().figures["pixel_key_recovered"] > 0.95
 
 

@@ -70,6 +70,7 @@ class Attacks:
         # Attacks 4 to 6 are granted the pixel key. Only `_scored` reads the true places.
         self._tiles, choices = cipher.unkeyed_tiles(self.targets)
         self._true_places, self._true_values = choices.places, tuple(cipher.value_order)
+        self._grey = bool(np.median(np.ptp(self.targets, axis=3).mean(axis=(1, 2))) < 1)
         # With no gaps and many images in one order, there is little to learn.
         self._neighbour_steps = budget.neighbour_steps // (6 if self._one_order else 1)
 
@@ -90,7 +91,9 @@ class Attacks:
 
     def ciphertext_only(self) -> Outcome:
         values = self._rough_values
-        share = key_recovered(values, self._true_values, any_turn=True, any_colours=True)
+        share = key_recovered(
+            values, self._true_values, any_turn=True, any_colours=True, grey=self._grey
+        )
         layout = np.empty(0, np.intp)
         if self._one_order:
             unshuffled = self.sent.take(np.argsort(values), axis=2)
@@ -101,7 +104,9 @@ class Attacks:
         blocks, values = recover_image_key(
             self.targets[0], self.sent[0], self._tiling, self._rough_values
         )
-        share = key_recovered(values, self._true_values, any_turn=self._tiling.turned)
+        share = key_recovered(
+            values, self._true_values, any_turn=self._tiling.turned, grey=self._grey
+        )
         return self._under_key({"pixel_key_recovered": share}, np.argsort(blocks), values)
 
     def reassembly(self) -> Outcome:

@@ -33,9 +33,17 @@ def chance(grid: int) -> float:
 
 
 def key_recovered(
-    guess: Indices, truth: tuple[int, ...], *, any_turn: bool = False, any_colours: bool = False
+    guess: Indices,
+    truth: tuple[int, ...],
+    *,
+    any_turn: bool = False,
+    any_colours: bool = False,
+    grey: bool = False,
 ) -> float:
-    """The share of a permutation that is right, allowing for changes that hide nothing."""
+    """The share of a permutation that is right, allowing for changes that hide nothing.
+
+    In `grey` photos a pixel's three values are equal, so any of them is right.
+    """
     guesses = [guess]
     if any_turn:
         guesses = list(turned_values(round((len(truth) / 3) ** 0.5))[:, guess])
@@ -43,4 +51,5 @@ def key_recovered(
         channels = np.arange(len(truth)).reshape(3, -1)
         recolourings = [channels[list(order)].ravel() for order in itertools.permutations(range(3))]
         guesses = [recoloured[each] for recoloured in recolourings for each in guesses]
-    return max(float(np.mean(each == truth)) for each in guesses)
+    distinct = len(truth) // 3 if grey else len(truth)
+    return max(float(np.mean((each >= 0) & ((each - truth) % distinct == 0))) for each in guesses)
