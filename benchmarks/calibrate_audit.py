@@ -7,13 +7,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from typed_forms import typed_form
 
-from veilvit_owner import Reporter
+from veilvit_owner import Options, Reporter
 from veilvit_owner.audit.attacks import QUICK, Attacks
 from veilvit_owner.data.datasets import find_dataset
 from veilvit_owner.data.sampling import draw_sample
 from veilvit_owner.method.keys import make_keys
 from veilvit_shared.cipher.tiling import Pixels, Tiling
+from veilvit_shared.photos import read_for
 
 PAPER = Tiling(scheme="paper", image_size=224, tile=16, cell=16)
 TABLE_1 = [(0, 0), (0, 768), (49, 192), (98, 384), (196, 0), (196, 768)]
@@ -48,6 +50,11 @@ def main() -> None:
         outcome = Attacks(photos[name], make_keys(tiling)[1], BUDGET, Reporter()).reassembly()
         title = f"{cell}-px cells, {'turned' if turned else 'upright'}, {name}"
         passed.append(check(title, float(np.mean(outcome.restored)), least))
+    default = Options().tiling()
+    forms = np.stack([read_for(default, typed_form(seed, True, 0)[0]) for seed in range(70)])
+    few = BUDGET._replace(targets=10, neighbour_steps=200)
+    outcome = Attacks(forms, make_keys(default)[1], few, Reporter()).placement()
+    passed.append(check("placement, typed forms", float(np.mean(outcome.restored)), 0.30))
     sys.exit(not all(passed))
 
 

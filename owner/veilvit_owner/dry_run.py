@@ -7,6 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from veilvit_owner.audit.template import refuse_shared_layout
 from veilvit_owner.data.datasets import Labelled, find_dataset
 from veilvit_owner.data.sampling import draw_sample
 from veilvit_owner.options import Options
@@ -50,7 +51,7 @@ def dry_run(
 ) -> DryRun:
     """What `photos` and `options` would send, or their InputError. `reporter` gets progress."""
     dataset, recorder = find_dataset(Path(photos)), _Recorder(reporter or Reporter())
-    keys, selection = choose(dataset, options or Options(), None, recorder)
+    keys, selection = choose(dataset, options := options or Options(), None, recorder)
     cipher, tiling = keys.cipher, keys.cipher.tiling
     if cipher.warning:
         recorder.warn(cipher.warning)
@@ -58,6 +59,8 @@ def dry_run(
     sent = sum(size.total() for size in sizes.values())
     sizes["test"] = Counter(photo.label for photo in dataset.splits.get("test", []))
     train = sorted(Labelled(photo.path, photo.label) for photo in selection["train"])
+    if options.refuses_shared_layout:
+        refuse_shared_layout(train, tiling, recorder)
     shown = draw_sample(train, _PICTURE_ROWS, tiling, recorder).pixels
     encrypted = cipher.encrypt(shown)
     # A server that tries gets the key, so the picture must not stop at the noise.

@@ -22,6 +22,7 @@ class Options:
     fixed_blocks: int = 0  # the paper's N_bs
     fixed_pixels: int = 0  # the paper's N_ps
     keep_near_duplicates: bool = False  # although in mosaic they give their scene away
+    keep_shared_layout: bool = False  # although mosaic can't hide such images as forms
     patch_size: int | None = None  # if not the backbone's own
 
     def __post_init__(self) -> None:
@@ -61,12 +62,17 @@ class Options:
             fixed_blocks=keys.fixed_blocks,
             fixed_pixels=keys.fixed_pixels,
             keep_near_duplicates=plan.keep_near_duplicates,
+            keep_shared_layout=plan.keep_shared_layout,
             patch_size=keys.network.geometry.patch,
         )
 
     @property
     def leaves_out_near_duplicates(self) -> bool:
         return SCHEMES[self.scheme].has_gaps and not self.keep_near_duplicates
+
+    @property
+    def refuses_shared_layout(self) -> bool:
+        return SCHEMES[self.scheme].has_gaps and not self.keep_shared_layout
 
     @property
     def geometry(self) -> Geometry:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from veilvit_client import Client
 from veilvit_owner.data.datasets import classes_of, contents_digest, find_dataset, root_of
 from veilvit_owner.keystore.home import Home
-from veilvit_owner.keystore.records import Keys, RecipeName, parse_path
+from veilvit_owner.keystore.records import Keys, Plan, PlannedPhoto, RecipeName, parse_path
 from veilvit_owner.options import Asked, Options, differences
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.settings import Settings
@@ -101,10 +101,12 @@ class Owner(AbstractContextManager["Owner"]):
         epochs: int | None = None,
         detach: bool = False,
         keep_near_duplicates: bool = False,
+        keep_shared_layout: bool = False,
     ) -> ModelInfo:
         """Send the photos that a model lacks, and train its next version on old and new.
 
-        `keep_near_duplicates` is as in `Options`, and `epochs`, `detach` and errors as in `train`.
+        `keep_near_duplicates` and `keep_shared_layout` are as in `Options`. `epochs`, `detach` and
+        the errors are as in `train`.
         """
         check_training(epochs)
         (model, keys), plan = self._current(name), self.home.plan(name)
@@ -115,8 +117,12 @@ class Owner(AbstractContextManager["Owner"]):
             plan = plan.model_copy(update={"shards": shards})
         from veilvit_owner.workflow.planning import extend
 
-        thinned = Options.of(keys, plan).leaves_out_near_duplicates and not keep_near_duplicates
-        self.home.replace_plan(name, extend(plan, keys, dataset, thinned, self._reporter))
+        options = Options.of(keys, plan)
+        thinned = options.leaves_out_near_duplicates and not keep_near_duplicates
+        grown, earlier = extend(plan, keys, dataset, thinned, self._reporter), set(plan.photos)
+        if options.refuses_shared_layout and not keep_shared_layout:
+            self._check_layout([each for each in grown.photos if each not in earlier], grown, keys)
+        self.home.replace_plan(name, grown)
         return self.train(name=name, epochs=epochs, detach=detach)
 
     def train(
@@ -290,8 +296,16 @@ class Owner(AbstractContextManager["Owner"]):
 
         server, secret = self._remote.connection.server, self.home.secret()
         keys, plan = prepare(dataset, options, secret, self._reporter, server=server, **planned)
+        if options.refuses_shared_layout:
+            self._check_layout(plan.photos, plan, keys)
         self.home.save(name, keys, plan)
         self._reporter.note(f"Keys saved in {self.home.folder(name)}. Back them up.")
+
+    def _check_layout(self, photos: list[PlannedPhoto], plan: Plan, keys: Keys) -> None:
+        from veilvit_owner.audit.template import refuse_shared_layout
+        from veilvit_owner.workflow.planning import as_labelled
+
+        refuse_shared_layout(as_labelled(photos, plan, keys), keys.cipher.tiling, self._reporter)
 
     def _check_same(self, photos: str | Path | None, name: str, options: Asked | None) -> None:
         keys, plan = self.home.keys(name), self.home.plan(name)

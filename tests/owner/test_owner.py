@@ -3,6 +3,7 @@
 import re
 import shutil
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from skimage import data
 
+from aligned import form
 from parties import TINY, Party, wait_for, wiretap, write_photos
 from veilvit_client import Client
 from veilvit_owner import Options, Owner, Reporter
@@ -171,6 +173,28 @@ def test_a_class_of_one_scene_stops_the_upload(owner, tmp_path):
         shutil.copy(next(folder.glob("azure-7/patient*")), folder / "azure-7" / f"{number}.jpg")
     with pytest.raises(InputError, match=r"4 of 5 photos.*--keep-near-duplicates"):
         owner.upload(folder, name="one-scene", options=OPTIONS)
+
+
+def test_forms_stop_the_upload_unless_the_owner_accepts_what_a_server_gets(owner, photos, tmp_path):
+    shutil.copytree(photos / "train", mixed := tmp_path / "mixed")
+    (tmp_path / "forms" / "azure-7").mkdir(parents=True)
+    for seed in range(6):
+        Image.fromarray(form(seed)).save(tmp_path / "forms" / "azure-7" / f"{seed}.png")
+    shutil.copytree(tmp_path / "forms" / "azure-7", mixed / "intake")
+    with pytest.raises(
+        InputError, match=r"'intake' share one layout.* \d\d% .*--keep-shared-layout"
+    ):
+        owner.upload(mixed, name="forms", options=OPTIONS)
+    assert not owner.home.has("forms")
+    assert "forms" not in [model.name for model in owner.models()]
+    accepted = owner.upload(mixed, name="forms", options=replace(OPTIONS, keep_shared_layout=True))
+    assert sum(accepted.images.values()) == 30
+    owner.delete("forms")
+    before = owner.upload(photos, name="forms", options=OPTIONS)
+    with pytest.raises(InputError, match="share one layout"):
+        owner.add(tmp_path / "forms", name="forms")
+    assert owner.upload(name="forms").images == before.images
+    owner.delete("forms")
 
 
 def test_delete_at_the_wrong_server_keeps_the_keys(owner, server, invitation, tmp_path):

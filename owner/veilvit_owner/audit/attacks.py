@@ -18,6 +18,7 @@ from veilvit_owner.audit.neighbours import NeighbourModel, train_neighbours
 from veilvit_owner.audit.placement import PlacementModel, likeliest_pieces
 from veilvit_owner.audit.scoring import Layouts, key_recovered, neighbours_restored
 from veilvit_owner.audit.symmetry import Indices
+from veilvit_owner.audit.template import Templates
 from veilvit_owner.audit.weight_matching import recover_model_key
 from veilvit_owner.method.keys import ModelKey
 from veilvit_owner.method.model_cipher import encrypt_model
@@ -124,7 +125,11 @@ class Attacks:
             start = likeliest_pieces(prior)
             return jigsaw.settle(self._scores(tiles), prior, start, self._budget.solver.moves)
 
-        return self._each_puzzle("Placing", solve)
+        learned = self._each_puzzle("Placing", solve)
+        templates = Templates(self._own, self._tiling)
+        layouts = [templates.place(*each) for each in zip(self.targets, self._tiles, strict=True)]
+        matched = self._scored({}, _stacked(layouts), self._tiles)
+        return max(learned, matched, key=lambda outcome: outcome.restored.mean())
 
     def repeated_views(self) -> Outcome:
         """Shifted shots bridge the gaps, if tiles are wider than gaps. Copies average the veil."""

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from veilvit_owner.audit.attacks import FULL, QUICK, Attacks, Budget, Outcome
-from veilvit_owner.audit.scoring import chance
+from veilvit_owner.audit.scoring import FRAGMENTS, RECOGNISABLE, chance
 from veilvit_owner.data.datasets import Labelled, find_dataset
-from veilvit_owner.data.duplicates import find_repeats, survey
+from veilvit_owner.data.duplicates import distinct
 from veilvit_owner.data.photo_files import is_archive, photos_under
 from veilvit_owner.data.sampling import draw_sample, in_turns, typical_side
 from veilvit_owner.method.keys import make_keys
@@ -21,8 +21,6 @@ from veilvit_owner.workflow.pretrained import network_spec, plain_weights
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import InputError
 
-RECOGNISABLE = 0.5  # of neighbours restored; above it, outlines come back
-FRAGMENTS = 0.2
 _LEAST_PHOTOS = 4
 _ENOUGH_TO_LEARN_FROM = 100
 # The other two need more than the upload: a plain photo, or near-duplicates that `train` drops.
@@ -129,9 +127,7 @@ def audit_listed(
         budget = budget.for_puzzles_of(tiling.tiles)
     public = plain_weights(options.backbone, network_spec(options.backbone, tiling, classes=2))
     if options.leaves_out_near_duplicates:  # as `train` does; nor is a target's copy learned from
-        found = survey(in_turns(listed, budget.photos), reporter)
-        repeats = find_repeats(found, reporter, only_copies=False)
-        listed = [Labelled(photo.path, photo.label) for photo in found if photo not in repeats]
+        listed = distinct(in_turns(listed, budget.photos), reporter)
     sample = draw_sample(listed, budget.photos, tiling, reporter)
     if len(sample.paths) < _LEAST_PHOTOS:
         raise InputError(

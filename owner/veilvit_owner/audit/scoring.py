@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from veilvit_owner.audit.symmetry import Indices, turned_values
 
+RECOGNISABLE = 0.5  # of neighbours restored; above it, outlines come back
+FRAGMENTS = 0.2
+
 
 class Layouts(NamedTuple):
     """Reconstructions, (images, cells): which sent tile lies in each cell, and how it is turned."""

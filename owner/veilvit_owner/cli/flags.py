@@ -27,7 +27,8 @@ _PHOTOS = "A folder or zip with a folder for each class, or a CSV of file and la
 _EPOCHS = "Passes over the photos. By default, the recipe chooses by their number."
 _RECIPE = "How to train: default, or paper for the paper's own 50 epochs of SGD."
 _SCHEME = "mosaic, the default, hides more. paper is more accurate, but a server can undo it."
-_KEEP = "Send near-duplicates too, although in mosaic they give their scene away."
+_KEEP = "Send near-duplicates as they are, although in mosaic they give their scene away."
+_LAYOUT = "Send images that share one layout, such as forms, although mosaic can't hide them."
 _FIXED = "How many {} the model key leaves in place (the paper's {}). The default is 0."
 
 
@@ -45,6 +46,7 @@ Epochs = Annotated[int | None, option(_EPOCHS, "N")]
 Recipe = Annotated[RecipeName | None, option(_RECIPE, rich_help_panel=_RESEARCH)]
 Detach = Annotated[bool, option("Return as soon as training is queued.", None, "--detach")]
 KeepNearDuplicates = Annotated[bool, option(_KEEP, None, "--keep-near-duplicates")]
+KeepSharedLayout = Annotated[bool, option(_LAYOUT, None, "--keep-shared-layout")]
 
 
 def _flag(flag: str, kind: Any, text: str, panel: str | None = _SETTINGS) -> inspect.Parameter:
@@ -63,6 +65,7 @@ _GROUPS = {
         _flag("--scheme", Scheme, _SCHEME, None),
         _flag("--backbone", str, f"A timm ViT or Swin. The default is {DEFAULT_BACKBONE}.", None),
         _flag("--keep-near-duplicates", bool, _KEEP, None),
+        _flag("--keep-shared-layout", bool, _LAYOUT, None),
         _flag("--fixed-blocks N", int, _FIXED.format("blocks of an image", "N_bs"), _RESEARCH),
         _flag("--fixed-pixels N", int, _FIXED.format("values of a block", "N_ps"), _RESEARCH),
         _flag("--patch-size N", int, "A patch's side in pixels, if not the backbone's.", _RESEARCH),

@@ -73,16 +73,16 @@ def add(
     name: flags.Name,
     epochs: flags.Epochs = None,
     detach: flags.Detach = False,
-    keep: flags.KeepNearDuplicates = False,
+    duplicates: flags.KeepNearDuplicates = False,
+    layout: flags.KeepSharedLayout = False,
 ) -> Output:
     """Send the photos that a model lacks, and train its next version.
 
     Example: veilvit-owner add more-photos/ --name flowers
     """
+    keep = {"keep_near_duplicates": duplicates, "keep_shared_layout": layout}
     with _resumable(connect(), name) as owner:
-        model = owner.add(
-            photos, name=name, epochs=epochs, detach=detach, keep_near_duplicates=keep
-        )
+        model = owner.add(photos, name=name, epochs=epochs, detach=detach, **keep)
     return _trained(model)
 
 

@@ -48,6 +48,13 @@ def find_repeats(photos: list[Surveyed], reporter: Reporter, *, only_copies: boo
     return {photos[repeat]: photos[first] for repeat, first in sorted(repeats.items())}
 
 
+def distinct(photos: Sequence[Labelled], reporter: Reporter) -> list[Labelled]:
+    """One photo of each scene, for the work that is done locally."""
+    found = survey(photos, reporter)
+    repeats = find_repeats(found, reporter, only_copies=False)
+    return [Labelled(photo.path, photo.label) for photo in found if photo not in repeats]
+
+
 def without_near_duplicates(
     photos: list[Surveyed], earlier: list[Surveyed], reporter: Reporter
 ) -> list[Surveyed]:

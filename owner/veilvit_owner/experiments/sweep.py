@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from veilvit_owner.audit.attacks import QUICK
-from veilvit_owner.audit.run import FRAGMENTS, audit
+from veilvit_owner.audit.run import audit
+from veilvit_owner.audit.scoring import FRAGMENTS
 from veilvit_owner.experiments.findings import Accuracy, Findings, as_png, error_bars, new_plot
 from veilvit_owner.experiments.inputs import Photos, seeded_keys
 from veilvit_owner.experiments.runs import Runs, Trained

@@ -61,6 +61,7 @@ class Plan(Message):
     source: str  # the folder, zip or CSV that the model began with
     contents: list[str]  # a digest of that, and of each one added, to recognise them again
     keep_near_duplicates: bool
+    keep_shared_layout: bool = False
     epochs: int | None
     recipe: RecipeName = "default"
     shards: dict[Split, list[list[PlannedPhoto]]]

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from veilvit_client import Client
 from veilvit_owner.audit.run import Audit, audit_listed
-from veilvit_owner.data.datasets import Labelled, find_dataset, root_of
+from veilvit_owner.data.datasets import find_dataset
 from veilvit_owner.data.photo_files import photo_bytes
 from veilvit_owner.keystore.home import Home
 from veilvit_owner.keystore.records import Keys, parse_path
@@ -19,6 +19,7 @@ from veilvit_owner.reporter import Reporter
 from veilvit_owner.reports.audit_report import audit_section
 from veilvit_owner.reports.pages import render
 from veilvit_owner.workflow.evaluation import Answered, answer, count_uploaded
+from veilvit_owner.workflow.planning import as_labelled
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import new_private_file, refuse_existing
 from veilvit_shared.photos.pictures import SIDE, data_url
@@ -53,9 +54,7 @@ def write_report(
         photos = [photo for photo in dataset.splits.get("test", []) if photo.label in keys.classes]
     if not photos:
         held_out = (photo for shard in plan.shards["validation"] for photo in shard)
-        photos = [
-            Labelled(root_of(own) / parse_path(p.path), keys.classes[p.label]) for p in held_out
-        ]
+        photos = as_labelled(held_out, plan, keys)
         photos_are = "validation photos, which also chose the epoch and set the confidence"
     elif uploaded := count_uploaded(photos, plan):
         photos_are = f"photos, of which {uploaded} were uploaded and so flatter it"

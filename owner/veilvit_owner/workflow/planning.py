@@ -1,6 +1,6 @@
 """Planning which photo goes into which shard, at first and when more are added."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from veilvit_owner.data.datasets import Dataset, Labelled, contents_digest, root_of
@@ -24,6 +24,11 @@ def plan_shards(
     ]
     per_shard = SHARD_BYTES // (keys.network.tiles * keys.network.values)
     return [planned[start : start + per_shard] for start in range(0, len(planned), per_shard)]
+
+
+def as_labelled(photos: Iterable[PlannedPhoto], plan: Plan, keys: Keys) -> list[Labelled]:
+    root = root_of(parse_path(plan.source))
+    return [Labelled(root / parse_path(each.path), keys.classes[each.label]) for each in photos]
 
 
 def extend(plan: Plan, keys: Keys, dataset: Dataset, thinned: bool, reporter: Reporter) -> Plan:

@@ -63,6 +63,7 @@ def prepare(
         source=spell_path(dataset.source.absolute()),
         contents=[contents_digest(dataset)],
         keep_near_duplicates=options.keep_near_duplicates,
+        keep_shared_layout=options.keep_shared_layout,
         shards={split: plan_shards(photos, recorded, keys) for split, photos in selection.items()},
         **planned,
     )
