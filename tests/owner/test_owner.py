@@ -218,7 +218,7 @@ def test_the_owner_is_told_when_classes_differ_only_in_layout(server, tmp_path, 
             ]
             pixels = np.vstack(halves[:: 1 if label == "cat above" else -1])
             Image.fromarray(pixels).save(tmp_path / "photos" / label / f"{number}.png")
-    options = Options(backbone=TINY, keep_near_duplicates=True)
+    options = Options(backbone=TINY, keep_near_duplicates=True, keep_shared_layout=True)
     with Owner(server.url, server.token, tmp_path / "home", reporter=reporter) as owner:
         model = owner.upload(tmp_path / "photos", name="layout", options=options)
     [estimate] = [text for text in reporter.texts if text.startswith("Estimate: ")]
