@@ -29,6 +29,7 @@ from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.nn.int8 import quantise, with_int8
+from veilvit_shared.nn.network import in_sets
 from veilvit_shared.photos.reading import read_for
 from veilvit_shared.protocol.messages import NetworkSpec
 
@@ -101,11 +102,18 @@ def test_from_photos_to_plain_timm_with_a_size_that_does_not_divide(
     owner.download(name, out := tmp_path / "model.safetensors", decrypt=True)
     with safe_open(out, "pt") as file:
         model = timm.create_model(**json.loads(file.metadata()["timm"]))
+        set_size = json.loads(file.metadata()["set_size"])
     model.load_state_dict(load_file(out))
     keys = owner.home.keys(name)
     tiling = keys.cipher.tiling
     unkeyed = keys.cipher.unkeyed_tiles(read_for(tiling, photo)[None])[0]
-    local = timm_logits(model, backbone, tiling.paste(unkeyed))
+    images = tiling.paste(unkeyed)
+    if set_size:  # the server chose to answer from sets, so timm reads each as a row of tiles
+        model.set_input_size((tiling.tile, tiling.tile * set_size))
+        sets = in_sets(unkeyed.reshape(1, tiling.tiles, -1), set_size)
+        sets = sets.reshape(len(sets), set_size, *unkeyed.shape[2:])
+        images = np.stack([np.dstack(list(each)).transpose(1, 2, 0) for each in sets])
+    local = timm_logits(model, backbone, images).mean(axis=0, keepdims=True)
     np.testing.assert_allclose(local, served[1][:, np.argsort(keys.classes)], atol=1e-3)
     if backbone == SWIN:
         with pytest.raises(InputError, match="needs its own model's invitation"):
