@@ -110,8 +110,11 @@ class Client(AbstractContextManager["Client"]):
             rows = iter(self.logits(np.stack(readable)) if readable else ())
             return [t if isinstance(t, PhotoError) else self.name(next(rows), top) for t in batch]
 
-        images = read_each(partial(read_for, self.invitation.cipher.tiling), photos)
-        remaining = read_each(self.encrypt, images, threads=1)  # the first shot must stay first
+        if self._guard:  # on one thread, so that the first shot stays first
+            images = read_each(partial(read_for, self.invitation.cipher.tiling), photos)
+            remaining = read_each(self._guard.encrypt, images, threads=1)
+        else:
+            remaining = read_each(self.encrypt, photos)
         batches = iter(lambda: list(itertools.islice(remaining, _BATCH_IMAGES)), [])
         return itertools.chain.from_iterable(in_parallel(ask, batches, threads=2))  # neither waits
 
