@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from veilvit_shared.cipher.invitation import Invitation
 from veilvit_shared.cipher.mosaic import Mosaic
 from veilvit_shared.cipher.tiling import Pixels
-from veilvit_shared.errors import InputError, PhotoError
+from veilvit_shared.errors import InputError, KeyMismatchError, PhotoError
 from veilvit_shared.parallel import in_parallel
 from veilvit_shared.photos.bursts import BurstGuard
 from veilvit_shared.photos.reading import Photo, encrypt_photo, read_each, read_for
@@ -36,25 +36,31 @@ class Prediction:
     label: str
     confidence: float
     top: list[Score]
+    version: int | None = None  # of the model, if a server answered
 
     @classmethod
-    def from_logits(cls, logits: NDArray[np.float32], classes: list[str], top: int) -> Self:
+    def from_logits(
+        cls, logits: NDArray[np.float32], classes: list[str], top: int, version: int | None = None
+    ) -> Self:
         """For one row of `logits` in the order of `classes`, listing the `top` likeliest."""
         odds = np.exp(logits.astype(np.float64) - logits.max())
         ranked = np.argsort(-odds, kind="stable")[: max(top, 1)]
         scores = [Score(classes[i], float(odds[i] / odds.sum())) for i in ranked]
-        return cls(scores[0].label, scores[0].confidence, scores)
+        return cls(scores[0].label, scores[0].confidence, scores, version)
 
 
 class Client(AbstractContextManager["Client"]):
     """Queries the one model that `invitation`, or the file of that name, is for.
 
+    It asks the served version, unless another `version` is named.
+
     In mosaic it remembers recent scenes in `home`, by default $VEILVIT_HOME or ~/.veilvit. Another
     shot of one is lined up with it, and where that can't be done it raises PhotoError.
 
     A bad invitation raises InputError, and so does plain HTTP beyond loopback without `allow_http`.
-    A query raises TokenError or KeyMismatchError once the invitation has ended, another
-    RefusedError if the server refuses it, and otherwise UnreachableError or BadReplyError.
+    A query raises TokenError or KeyMismatchError once the invitation has ended or lacks a new
+    class, another RefusedError if the server refuses it, and otherwise UnreachableError or
+    BadReplyError.
     """
 
     def __init__(
@@ -63,10 +69,13 @@ class Client(AbstractContextManager["Client"]):
         *,
         allow_http: bool = False,
         home: str | Path | None = None,
+        version: int | None = None,
     ) -> None:
         if not isinstance(invitation, Invitation):
             invitation = Invitation.load(invitation)
         self.invitation = invitation
+        chosen = "" if version is None else f"/versions/{version:d}"
+        self._path = f"/v2/models/{invitation.model}{chosen}/infer"
         self._guard = None
         if invitation.guard_bursts and isinstance(invitation.cipher, Mosaic):
             folder = Path(home or os.environ.get("VEILVIT_HOME") or "~/.veilvit").expanduser()
@@ -98,7 +107,7 @@ class Client(AbstractContextManager["Client"]):
 
         The answer lists the `top` likeliest classes. An unreadable photo raises PhotoError.
         """
-        return self.name(self.logits(self.encrypt(photo)[None])[0], top)
+        return self.predict_encrypted(self.encrypt(photo)[None], top=top)[0]
 
     def predict_many(
         self, photos: Iterable[Photo | PhotoError], *, top: int = 3
@@ -107,8 +116,8 @@ class Client(AbstractContextManager["Client"]):
 
         def ask(batch: list[Pixels | PhotoError]) -> list[Prediction | PhotoError]:
             readable = [tiles for tiles in batch if not isinstance(tiles, PhotoError)]
-            rows = iter(self.logits(np.stack(readable)) if readable else ())
-            return [t if isinstance(t, PhotoError) else self.name(next(rows), top) for t in batch]
+            answers = iter(self.predict_encrypted(np.stack(readable), top=top) if readable else ())
+            return [tiles if isinstance(tiles, PhotoError) else next(answers) for tiles in batch]
 
         if self._guard:  # on one thread, so that the first shot stays first
             images = read_each(partial(read_for, self.invitation.cipher.tiling), photos)
@@ -119,26 +128,44 @@ class Client(AbstractContextManager["Client"]):
         return itertools.chain.from_iterable(in_parallel(ask, batches, threads=2))  # neither waits
 
     def logits(self, tiles: Pixels) -> NDArray[np.float32]:
-        """Scores for up to 64 images' encrypted `tiles`, in the order of `invitation.classes`."""
+        """Scores for up to 64 images' encrypted `tiles`, in the order of `invitation.classes`.
+
+        A version from before a class was added has no score for that class.
+        """
+        return self._ask(tiles)[0]
+
+    def name(self, logits: NDArray[np.float32], top: int = 3) -> Prediction:
+        """One row of `logits`, as the `top` classes and their confidences."""
+        return Prediction.from_logits(logits, self.invitation.classes, top)
+
+    def predict_encrypted(self, tiles: Pixels, *, top: int = 3) -> list[Prediction]:
+        """The `top` classes for up to 64 images' encrypted `tiles`."""
+        logits, version = self._ask(tiles)
+        return [
+            Prediction.from_logits(row, self.invitation.classes, top, version) for row in logits
+        ]
+
+    def _ask(self, tiles: Pixels) -> tuple[NDArray[np.float32], int | None]:
         if tiles.dtype != np.uint8:
             raise InputError(
                 f"Tiles must be uint8, not {tiles.dtype}.", "Make them with `encrypt`."
             )
-        path = f"/v2/models/{self.invitation.model}/infer"
         query = inference.encode_query(tiles, self.invitation.key_id)
-        body, headers = self._connection.send(Request("POST", path, *query))
+        body, headers = self._connection.send(Request("POST", self._path, *query))
+        least = max(len(self.invitation.classes) - self.invitation.added_classes, 2)
         try:
             json_length = headers.get(inference.JSON_LENGTH_HEADER)
             answer, binary = inference.split_body(body, json_length, inference.Answer)
             logits = inference.read_tensor(answer.outputs[0], binary, "logits", "FP32")
-            if logits.shape != (len(tiles), len(self.invitation.classes)):
+            if logits.ndim != 2 or len(logits) != len(tiles) or logits.shape[1] < least:
                 raise ValueError(f"the scores have shape {logits.shape}")
             if not np.isfinite(logits).all():
                 raise ValueError("the scores are not finite numbers")
         except ValueError as error:
             raise self._connection.bad_reply(str(error)) from None
-        return logits
-
-    def name(self, logits: NDArray[np.float32], top: int = 3) -> Prediction:
-        """One row of `logits`, as the `top` classes and their confidences."""
-        return Prediction.from_logits(logits, self.invitation.classes, top)
+        if logits.shape[1] > len(self.invitation.classes):
+            raise KeyMismatchError(
+                f"Model {self.invitation.model!r} has classes that this invitation lacks.",
+                "Ask the owner for a new invitation.",
+            )
+        return logits, int(answer.model_version) if answer.model_version else None

@@ -30,6 +30,7 @@ def _table(results: Results, width: int) -> Iterator[str]:
             answer = f"error: {result}"
         else:
             answer = "  ".join(f"{score.label} {score.confidence:.1%}" for score in result.top)
+            answer += f"  (version {result.version})" * (result.version is not None)
         yield f"{printable(str(file)):{width}}  {printable(answer)}"
 
 
@@ -41,13 +42,15 @@ def _json(results: Results) -> Iterator[str]:
 
 def _csv(results: Results, top: int) -> Iterator[str]:
     ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
-    yield _csv_row(["file", *(c + r for r in ranks for c in ("label", "confidence")), "error"])
+    titles = (title + rank for rank in ranks for title in ("label", "confidence"))
+    yield _csv_row(["file", *titles, "error", "version"])
     for file, result in results:
         if isinstance(result, PhotoError):
-            yield _csv_row([str(file), *[""] * (2 * top), str(result)])
+            yield _csv_row([str(file), *[""] * (2 * top), str(result), ""])
         else:
-            scores = (cell for s in result.top for cell in (s.label, round(s.confidence, 6)))
-            yield _csv_row([str(file), *scores, ""])
+            scores = [cell for s in result.top for cell in (s.label, round(s.confidence, 6))]
+            unscored = [""] * (2 * top - len(scores))  # an earlier version may have fewer classes
+            yield _csv_row([str(file), *scores, *unscored, "", result.version or ""])
 
 
 def _csv_row(cells: Iterable[object]) -> str:

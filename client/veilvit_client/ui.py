@@ -56,7 +56,7 @@ class PageServer(ThreadingHTTPServer):
         pixels = read_for(cipher.tiling, photo)
         tiles = self.client.encrypt(pixels)[None]
         encrypted = time.perf_counter()
-        prediction = self.client.name(self.client.logits(tiles)[0], _TOP)
+        [prediction] = self.client.predict_encrypted(tiles, top=_TOP)
         return {
             **asdict(prediction),
             "server_seconds": time.perf_counter() - encrypted,

@@ -78,7 +78,7 @@ def test_the_page_shows_each_photo_beside_exactly_what_was_sent(ui, folder):
         expect(bad).to_contain_text("It is empty", timeout=60_000)
         expect(good.locator("h2")).to_have_text("<i>stray.jpg")
         expect(good.locator(".name")).to_have_text(["=1+1", "<b>bold"])
-        expect(good).to_contain_text(re.compile(r"\d+ ms for the server"))
+        expect(good).to_contain_text(re.compile(r"Version 1\. .*\d+ ms for the server"))
         expect(page.locator("#about")).to_contain_text("in mosaic")
         with urlopen(good.locator(".sent").get_attribute("src")) as picture:
             shown = np.asarray(Image.open(picture))
@@ -152,4 +152,6 @@ def test_names_stay_text_in_every_format(folder):
         True,
     )
     assert client.json(*query)["label"] == "=1+1"
-    assert re.fullmatch(r"@sum;=2.jpg  =1\+1 \S+%  <b>bold \S+%\n", client.run(*query).stdout)
+    assert re.fullmatch(
+        r"@sum;=2.jpg  =1\+1 \S+%  <b>bold \S+%  \(version 1\)\n", client.run(*query).stdout
+    )

@@ -22,6 +22,7 @@ class Invitation(Message):
     cipher: AnyCipher
     guard_bursts: bool = False  # whether shots of one scene are lined up, or else refused
     classes: list[str] = Field(min_length=2, max_length=MAX_CLASSES, repr=False)  # server's order
+    added_classes: int = Field(default=0, ge=0)  # how many of them an earlier version may lack
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

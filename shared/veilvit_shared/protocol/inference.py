@@ -51,7 +51,7 @@ class Query(Message):
 
 class Answer(Message):
     model_name: str
-    model_version: str | None = None
+    model_version: str | None = Field(default=None, pattern="^[0-9]{1,10}$")
     id: str | None = None
     outputs: list[Tensor] = Field(min_length=1, max_length=1)
 
