@@ -17,6 +17,7 @@ from veilvit_shared.photos.scenes import THUMBNAIL, Fingerprint, Floats
 
 KEPT_SCENES = 500
 _SEED_BYTES = 32
+_SAME_COLOURS = 3  # levels of 255
 _SET_UP = """
     PRAGMA synchronous = OFF; PRAGMA secure_delete = ON; PRAGMA journal_mode = TRUNCATE;
     CREATE TABLE IF NOT EXISTS scenes (id BLOB PRIMARY KEY, used REAL, colours BLOB, sealed BLOB);
@@ -69,6 +70,14 @@ class RecentScenes:
         self._database.execute("INSERT INTO scenes VALUES (?, ?, ?, ?)", row)
         oldest = f"SELECT id FROM scenes ORDER BY used DESC LIMIT -1 OFFSET {KEPT_SCENES}"
         self._database.execute(f"DELETE FROM scenes WHERE id IN ({oldest})")
+
+    def forget(self, colours: Floats | None) -> None:
+        """The scenes with these colours, or all of them if the colours are not known."""
+        for identifier, known in self._database.execute(
+            "SELECT id, colours FROM scenes"
+        ).fetchall():
+            if colours is None or abs(np.frombuffer(known, "<f4") - colours).mean() < _SAME_COLOURS:
+                self._database.execute("DELETE FROM scenes WHERE id = ?", [identifier])
 
     def close(self) -> None:
         with self._lock:
