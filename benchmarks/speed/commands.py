@@ -46,7 +46,7 @@ def _times(bench: Bench, name: str, photos: Path) -> dict[str, float]:
         times = {title: bench.run(*command) for title, command in commands.items()}
     headers = {"Authorization": f"Bearer {bench.token}"}
     with httpx.Client(base_url=bench.url, headers=headers, trust_env=False) as http:
-        own = (f"/v1/models/NAME{part}" for part in ("", "/shards", "/invitations", "/weights"))
+        own = (f"/v1/models/NAME{part}" for part in ("", "/contents", "/invitations", "/weights"))
         for path in ("/v2/health/ready", "/v2/models/NAME", "/metrics", "/v1/models", *own):
             url = path.replace("NAME", name)
             runs = [seconds(lambda url=url: http.get(url).raise_for_status()) for _ in range(5)]

@@ -21,20 +21,22 @@ if TYPE_CHECKING:
     from veilvit_owner.watermark.registration import Registration
     from veilvit_owner.watermark.verification import Verification
     from veilvit_owner.watermark.verification import verify as verify_watermark
+    from veilvit_owner.workflow.changes import Changes
     from veilvit_owner.workflow.evaluation import Evaluation
     from veilvit_owner.workflow.export import ExportedModel, load_exported
 
 __all__ = [
-    "Audit", "DryRun", "Evaluation", "ExportedModel", "Home", "Invitation", "InvitationInfo",
-    "JobInfo", "ModelInfo", "Options", "Owner", "Prediction", "Registration", "Reporter",
-    "Verification", "VersionInfo", "audit_photos", "export_keys", "import_keys", "load_exported",
-    "preview_upload", "verify_watermark",
+    "Audit", "Changes", "DryRun", "Evaluation", "ExportedModel", "Home", "Invitation",
+    "InvitationInfo", "JobInfo", "ModelInfo", "Options", "Owner", "Prediction", "Registration",
+    "Reporter", "Verification", "VersionInfo", "audit_photos", "export_keys", "import_keys",
+    "load_exported", "preview_upload", "verify_watermark",
 ]  # fmt: skip
 __all__ += errors.__all__
 
 # Loaded late: most need torch, and the command must be able to explain a missing extra.
 _LATE = {
     "Audit": "audit.run:Audit",
+    "Changes": "workflow.changes:Changes",
     "DryRun": "dry_run:DryRun",
     "Evaluation": "workflow.evaluation:Evaluation",
     "ExportedModel": "workflow.export:ExportedModel",

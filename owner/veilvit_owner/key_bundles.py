@@ -1,4 +1,4 @@
-"""A model's keys and upload plan under a passphrase, to carry to another machine."""
+"""All that a home has of a model, under a passphrase, to carry to another machine."""
 
 import secrets
 import unicodedata
@@ -10,35 +10,63 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 from pydantic import ConfigDict, Field, ValidationError
 
+from veilvit_owner.data.photo_files import digest
+from veilvit_owner.keystore.fingerprints import packed, unpacked
 from veilvit_owner.keystore.home import Home
-from veilvit_owner.keystore.records import Keys, Plan
+from veilvit_owner.keystore.migrations import StoredPlan
+from veilvit_owner.keystore.plan import Plan
+from veilvit_owner.keystore.records import Keys
 from veilvit_shared.errors import InputError
-from veilvit_shared.files import read_record, write_private
+from veilvit_shared.files import read_record, replace_private, write_private
 from veilvit_shared.protocol.messages import Message, ModelName
 
 SHORTEST_PASSPHRASE = 8
 
 
-class _Sealed(Message):
-    """Version 1 is scrypt (N = 2^17, r = 8, p = 1) and AES-256-GCM."""
-
+class _WithBytes(Message):
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+
+class _Sealed(_WithBytes):
+    """Both versions are scrypt (N = 2^17, r = 8, p = 1) and AES-256-GCM."""
+
     format: Literal["veilvit-key-bundle"] = "veilvit-key-bundle"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     salt: bytes = Field(min_length=16, max_length=16)
     nonce: bytes = Field(min_length=12, max_length=12)
     ciphertext: bytes
 
 
-class _Contents(Message):
+class _Watermark(_WithBytes):
+    record: bytes
+    commitment: bytes | None
+
+
+class _Contents(_WithBytes):
     name: ModelName
     keys: Keys
-    plan: Plan
+    plan: StoredPlan
+    next_keys: tuple[Keys, ...] = ()  # the server may have taken one, unknown to the home
+    fingerprints: bytes | None = None
+    watermarks: tuple[_Watermark, ...] = ()
+    signing_key: bytes | None = None
 
 
 def export_keys(home: Home, name: str, out: str | Path, passphrase: str) -> None:
     """Save model `name` of `home` to a new file `out` under `passphrase`, or raise InputError."""
-    contents = _Contents(name=name, keys=home.keys(name), plan=home.plan(name))
+    with home.changing(name):
+        contents = _Contents(
+            name=name,
+            keys=home.keys(name),
+            plan=StoredPlan(home.plan(name)),
+            next_keys=home.next_keys(name),
+            fingerprints=packed(home.fingerprints(name)),
+            watermarks=[
+                _Watermark(record=path.read_bytes(), commitment=_read(_commitment_of(path)))
+                for path in home.watermarks(name)
+            ],
+            signing_key=_read(home.signing_key),
+        )
     if len(passphrase) < SHORTEST_PASSPHRASE:
         raise InputError(
             "The passphrase is too short.", f"Use {SHORTEST_PASSPHRASE} characters or more."
@@ -52,7 +80,8 @@ def export_keys(home: Home, name: str, out: str | Path, passphrase: str) -> None
 def import_keys(home: Home, bundle: str | Path, passphrase: str) -> str:
     """Bring `bundle` into `home`, and return its model's name.
 
-    A wrong `passphrase`, or other keys under that name, raise InputError.
+    Where the home has that model already, the later state wins. A wrong `passphrase`, or another
+    model's keys under that name, raise InputError.
     """
     hint = "Give a file made by `veilvit-owner export-keys`."
     sealed = read_record(Path(bundle), _Sealed, "a key bundle that this version reads", hint)
@@ -65,16 +94,66 @@ def import_keys(home: Home, bundle: str | Path, passphrase: str) -> str:
         ) from None
     except ValidationError:
         raise InputError(f"{bundle} is from a newer veilvit.", "Upgrade veilvit.") from None
-    if not home.has(contents.name):
-        home.save(contents.name, contents.keys, contents.plan)
-    elif home.keys(contents.name) != contents.keys:
-        raise InputError(
-            f"There are already other keys for a model {contents.name!r}.",
-            f"Move {home.folder(contents.name)} away, or import into another --home.",
-        )
-    elif len(contents.plan.photos) > len(home.plan(contents.name).photos):
-        home.replace_plan(contents.name, contents.plan)
+    with home.changing(contents.name):
+        _import_model(home, contents, bundle)
+        _import_watermarks(home, contents)
     return contents.name
+
+
+def _import_model(home: Home, contents: _Contents, bundle: object) -> None:
+    name, keys, plan = contents.name, contents.keys, contents.plan.upgraded(contents.keys)
+    prints = unpacked(contents.fingerprints, bundle) if contents.fingerprints else {}
+    if not home.has(name):
+        home.save(name, keys, plan, prints)
+    elif not _lineage(own := home.keys(name)) & _lineage(keys):
+        raise InputError(
+            f"There are already other keys for a model {name!r}.",
+            f"Move {home.folder(name)} away, or import into another --home.",
+        )
+    else:
+        own_plan = home.plan(name)
+        is_later = _age(keys, plan) > _age(own, own_plan)
+        plan = plan.merged(own_plan) if is_later else own_plan.merged(plan)
+        prints |= home.fingerprints(name)
+        if is_later:
+            home.replace_keys(name, keys)
+        home.replace_fingerprints(
+            name, {p.sha256: prints[p.sha256] for p in plan.photos if p.sha256 in prints}
+        )
+        home.replace_plan(name, plan)
+    for begun in contents.next_keys:
+        if begun.key_id not in _lineage(home.keys(name)):
+            home.save_next_keys(name, begun)
+
+
+def _import_watermarks(home: Home, contents: _Contents) -> None:
+    known = {path.read_bytes() for path in home.watermarks(contents.name)}
+    for watermark in contents.watermarks:
+        if watermark.record not in known:
+            write_private(path := home.next_watermark(contents.name), watermark.record)
+            if watermark.commitment:
+                replace_private(_commitment_of(path), watermark.commitment)
+    if (key := contents.signing_key) and not home.signing_key.exists():
+        write_private(home.signing_key, key)
+    elif key and key != _read(home.signing_key):  # it may be needed to claim those records
+        replace_private(home.signing_key.with_stem(f"signing-key-{digest(key)[:8]}"), key)
+
+
+def _age(keys: Keys, plan: Plan) -> tuple[int, int, int]:
+    """Plans of version 1 are all at revision 0, and could only grow."""
+    return len(keys.earlier_key_ids), plan.revision, 0 if plan.revision else len(plan.photos)
+
+
+def _lineage(keys: Keys) -> set[str]:
+    return {keys.key_id, *keys.earlier_key_ids}
+
+
+def _commitment_of(record: Path) -> Path:
+    return record.with_suffix(".commitment.json")
+
+
+def _read(path: Path) -> bytes | None:
+    return path.read_bytes() if path.exists() else None
 
 
 def _cipher(passphrase: str, salt: bytes) -> AESGCM:

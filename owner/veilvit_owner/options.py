@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from veilvit_owner.keystore.records import Keys, Plan
+from veilvit_owner.keystore.plan import Plan
+from veilvit_owner.keystore.records import Keys
 from veilvit_owner.method.keys import can_fix
 from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.cipher.tiling import Scheme, Tiling

@@ -1,34 +1,37 @@
 """The owner's Python API. Modules that need torch are imported only where they are used."""
 
 import re
-import time
-from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from veilvit_client import Client
-from veilvit_owner.data.datasets import classes_of, contents_digest, find_dataset, root_of
+from veilvit_owner.data.datasets import Labelled, find_dataset
 from veilvit_owner.keystore.home import Home
-from veilvit_owner.keystore.records import Keys, Plan, PlannedPhoto, RecipeName, parse_path
-from veilvit_owner.options import Asked, Options, differences
+from veilvit_owner.keystore.plan import RecipeName
+from veilvit_owner.keystore.records import Keys
+from veilvit_owner.options import Asked, Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.settings import Settings
+from veilvit_owner.workflow.changes import Changes
 from veilvit_owner.workflow.evaluation import Evaluation, evaluate
-from veilvit_owner.workflow.recipes import check_training, choose_recipe, name_of
+from veilvit_owner.workflow.jobs import Training, follow
+from veilvit_owner.workflow.owned import OwnedModel
+from veilvit_owner.workflow.recipes import check_training
 from veilvit_owner.workflow.remote import Remote
-from veilvit_owner.workflow.upload import send_missing, stored_shards
+from veilvit_owner.workflow.statements import Statement
+from veilvit_owner.workflow.upload import push
 from veilvit_shared import errors
 from veilvit_shared.cipher.invitation import Invitation
+from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.files import refuse_existing
 from veilvit_shared.protocol.connection import Connection, checked_url
-from veilvit_shared.protocol.messages import ACTIVE_STATES, InvitationInfo, JobRequest, ModelInfo
+from veilvit_shared.protocol.messages import InvitationInfo, ModelInfo
 
 if TYPE_CHECKING:
     from veilvit_owner.watermark.registration import Registration
-
-_POLL_SECONDS = 0.3
 
 
 class Owner(AbstractContextManager["Owner"]):
@@ -82,16 +85,9 @@ class Owner(AbstractContextManager["Owner"]):
         recipe: RecipeName | None = None,
     ) -> ModelInfo:
         """The first half of `train`, which later uses these `options`, `epochs` and `recipe`."""
-        check_training(epochs, recipe)
-        if photos is not None and not self.home.has(name):
-            chosen = options if isinstance(options, Options) else Options(**options or {})
-            self._prepare(Path(photos), name, chosen, epochs=epochs, recipe=recipe or "default")
-        else:
-            self._check_same(photos, name, options)
-            self._finish_rotation(name, self._remote.find(name))
-        keys, plan = self.home.keys(name), self.home.plan(name)
-        source = parse_path(plan.source) if photos is None else Path(photos)
-        return send_missing(self._remote, name, keys, plan, root_of(source), self._reporter)
+        with (owned := self._owned(name)).changing():
+            self._pick_up(owned, photos, options, epochs, recipe)
+            return push(owned, None)
 
     def add(
         self,
@@ -105,25 +101,62 @@ class Owner(AbstractContextManager["Owner"]):
     ) -> ModelInfo:
         """Send the photos that a model lacks, and train its next version on old and new.
 
-        `keep_near_duplicates` and `keep_shared_layout` are as in `Options`. `epochs`, `detach` and
-        the errors are as in `train`.
+        It never removes a photo, and a changed label raises InputError. `keep_near_duplicates`
+        and `keep_shared_layout` are as in `Options`. `epochs`, `detach` and the errors are as in
+        `train`.
         """
         check_training(epochs)
-        (model, keys), plan = self._current(name), self.home.plan(name)
-        dataset = find_dataset(Path(photos))
-        stored = Counter(split for split, _ in stored_shards(self._remote, name, plan))
-        if model.job:  # forget what an interrupted `add` never sent
-            shards = {split: each[: stored[split]] for split, each in plan.shards.items()}
-            plan = plan.model_copy(update={"shards": shards})
-        from veilvit_owner.workflow.planning import extend
+        with (owned := self._owned(name)).changing():
+            self._statement(owned, keep_near_duplicates, keep_shared_layout).add(Path(photos))
+            model = push(owned, Training(epochs))
+        return self._trained(owned, model, detach)
 
-        options = Options.of(keys, plan)
-        thinned = options.leaves_out_near_duplicates and not keep_near_duplicates
-        grown, earlier = extend(plan, keys, dataset, thinned, self._reporter), set(plan.photos)
-        if options.refuses_shared_layout and not keep_shared_layout:
-            self._check_layout([each for each in grown.photos if each not in earlier], grown, keys)
-        self.home.replace_plan(name, grown)
-        return self.train(name=name, epochs=epochs, detach=detach)
+    def sync(
+        self,
+        photos: str | Path,
+        *,
+        name: str,
+        confirm: Callable[[Changes], bool] | None = None,
+        epochs: int | None = None,
+        detach: bool = False,
+        keep_near_duplicates: bool = False,
+        keep_shared_layout: bool = False,
+    ) -> ModelInfo:
+        """Make a model hold just `photos`, with their labels, and train its next version.
+
+        If anything would change, `confirm` is shown it first, and may return False to leave the
+        model as it is. `keep_near_duplicates`, `keep_shared_layout`, `epochs` and `detach` are as
+        in `add`.
+        """
+        check_training(epochs)
+        with (owned := self._owned(name)).changing():
+            statement = self._statement(owned, keep_near_duplicates, keep_shared_layout)
+            if not statement.sync(Path(photos), confirm):
+                return self.status(name)
+            model = push(owned, Training(epochs))
+        return self._trained(owned, model, detach)
+
+    def forget(
+        self,
+        name: str,
+        files: str | Path | Iterable[str | Path],
+        *,
+        epochs: int | None = None,
+        detach: bool = False,
+    ) -> ModelInfo:
+        """Erase the photos that were sent from these `files` or folders, which may be gone.
+
+        It trains a version without them, and the versions that learned from them are erased once
+        another is served. A dishonest server may keep copies. A file that the model has no record
+        of raises InputError. `epochs` and `detach` are as in `train`.
+        """
+        check_training(epochs)
+        with (owned := self._owned(name)).changing():
+            self._statement(owned).forget(
+                map(Path, [files] if isinstance(files, str | Path) else files)
+            )
+            model = push(owned, Training(epochs))
+        return self._trained(owned, model, detach)
 
     def train(
         self,
@@ -142,24 +175,10 @@ class Owner(AbstractContextManager["Owner"]):
         or "paper". With `detach`, it returns once the job is queued. It raises TrainingError if
         the job fails or is cancelled, and ConflictError if the name is taken or another job runs.
         """
-        info = self.upload(photos, name=name, options=options, epochs=epochs, recipe=recipe)
-        keys, plan, job = self.home.keys(name), self.home.plan(name), info.job
-        shards = {split: len(shards) for split, shards in plan.shards.items()}
-        last_recipe = name_of(job.recipe) if job else plan.recipe
-        recipe, is_current = recipe or last_recipe, False
-        if job and (job.shards, last_recipe) == (shards, recipe):
-            epochs = epochs or job.recipe.epochs
-            is_current = epochs == job.recipe.epochs
-        if not is_current or info.state in ("failed", "cancelled"):
-            count = sum(map(len, plan.shards["train"]))
-            planned = plan.epochs if recipe == plan.recipe else None  # they suit no other recipe
-            chosen = choose_recipe(recipe, keys, count, epochs or planned)
-            info = self._remote.start_job(name, JobRequest(recipe=chosen, shards=shards))
-        try:
-            return info if detach else self._follow(name)
-        except errors.UnreachableError as error:
-            hint = f"The job is kept: pick it up with `veilvit-owner train --name {name}`."
-            raise errors.UnreachableError(error.message, hint) from None
+        with (owned := self._owned(name)).changing():
+            self._pick_up(owned, photos, options, epochs, recipe)
+            model = push(owned, Training(epochs, recipe))
+        return self._trained(owned, model, detach)
 
     def invite(
         self,
@@ -168,18 +187,26 @@ class Owner(AbstractContextManager["Owner"]):
         *,
         server_url: str | None = None,
         expires: timedelta | None = None,
+        label: str | None = None,
     ) -> Invitation:
         """An invitation with a token of its own, saved to `out` if that is given.
 
-        It ends after `expires`, and names `server_url` if clients reach the server elsewhere.
+        It ends after `expires`, and names `server_url` if clients reach the server elsewhere. Its
+        `label`, such as whom it is for, stays in the home.
         """
         server = str(checked_url(server_url)) if server_url else self._remote.connection.server
         if expires is not None and not timedelta() < expires <= timedelta(days=36_500):
             raise errors.InputError("An invitation can't last that long.", "Choose 1s to 36500d.")
         if out is not None:
             refuse_existing(Path(out))
-        own = self._own_invitation(name)
-        issued = self._remote.invite(name, expires.total_seconds() if expires else None)
+        model, keys = (owned := self._owned(name)).current()
+        issued = self._remote.at(model).invite(name, expires.total_seconds() if expires else None)
+        if label:
+            with owned.changing():
+                plan = self.home.plan(name)
+                labels = plan.invitations | {issued.id: label}
+                self.home.replace_plan(name, plan.changed(invitations=labels))
+        own = self._own_invitation(name, keys)
         made = own.model_copy(update={"id": issued.id, "token": issued.token, "server": server})
         if out is not None:
             made.save(out)
@@ -187,70 +214,102 @@ class Owner(AbstractContextManager["Owner"]):
 
     def invitations(self, name: str) -> list[InvitationInfo]:
         """A model's invitations, oldest first and without their tokens."""
-        return self._remote.invitations(name)
+        labels = self.home.plan(name).invitations if self.home.has(name) else {}
+        listed = self._remote.invitations(name)
+        return [each.model_copy(update={"label": labels.get(each.id)}) for each in listed]
 
     def revoke(self, name: str, invitation: str | Path) -> None:
         """End `invitation`, given by its id or its file. Its holder still has the image key."""
         identifier = str(invitation)
         if not re.fullmatch("[0-9a-f]{32}", identifier):
             identifier = str(Invitation.load(invitation).id)
-        self._remote.revoke(name, identifier)
+        self._as_it_is(name).revoke(name, identifier)
 
     def rotate(self, name: str) -> ModelInfo:
         """Move a model to new keys, ending its invitations. In training, it is a ConflictError."""
-        key_id, (model, keys) = self.home.keys(name).key_id, self._current(name)
-        if keys.key_id != key_id:  # an earlier rotation has just been finished
-            return model
         from veilvit_owner.workflow.rotation import rotate
 
-        return rotate(self._remote, self.home, model, self._reporter)
+        with (owned := self._owned(name)).changing():
+            return rotate(owned)
 
     def rollback(self, name: str, version: int | None = None) -> ModelInfo:
         """Serve another `version` that is kept: by default, the one before the served one."""
-        if version is None:
-            info = self._remote.describe(name)
-            earlier = [v.number for v in info.versions if v.number < (info.served_version or 0)]
-            if not earlier:
-                raise errors.InputError(
-                    f"Model {name!r} has no earlier version.",
-                    f"`veilvit-owner status {name}` lists those that are kept.",
-                )
-            version = max(earlier)
-        return self._remote.serve(name, version)
+        model = self._remote.describe(name)
+        earlier = [v.number for v in model.versions if v.number < (model.served_version or 0)]
+        if version is None and not earlier:
+            raise errors.InputError(
+                f"Model {name!r} has no earlier version.",
+                f"`veilvit-owner status {name}` lists those that are kept.",
+            )
+        return self._serve(model, max(earlier) if version is None else version)
 
-    def evaluate(self, name: str, photos: str | Path) -> Evaluation:
-        """Accuracy on labelled photos, or on their test split if they have splits."""
+    def promote(self, name: str, version: int | None = None) -> ModelInfo:
+        """Serve a `version` that is kept: by default the newest, even if it is clearly worse."""
+        model = self._remote.describe(name)
+        newest = max((each.number for each in model.versions), default=None)
+        return self._serve(model, newest if version is None else version)
+
+    def evaluate(self, name: str, photos: str | Path, *, version: int | None = None) -> Evaluation:
+        """Accuracy on labelled photos or their test split, of `version` or the served one."""
+        return self.compare(name, photos, [self.status(name).version(version).number])[0]
+
+    def compare(
+        self, name: str, photos: str | Path, versions: Iterable[int] | None = None
+    ) -> list[Evaluation]:
+        """`evaluate` for each of `versions`, by default all that are kept."""
         dataset = find_dataset(Path(photos))
         dataset.report_passed_over(self._reporter)
-        with self._client(name) as client:
-            return evaluate(client, dataset.for_testing(), self.home.plan(name), self._reporter)
+        (model, keys), results = self._owned(name).current(), list[Evaluation]()
+        chosen = [model.version(each) for each in versions] if versions else model.versions
+        tested, plan = dataset.for_testing(), self.home.plan(name)
+        for version in chosen or [model.version()]:
+            if unknown := set(keys.classes[version.classes :]) & {photo.label for photo in tested}:
+                self._reporter.warn(
+                    f"Version {version.number} came before class {min(unknown)!r}, "
+                    "so it gets those photos wrong."
+                )
+            with self._client(name, keys, version.number) as client:
+                results.append(evaluate(client, tested, plan, self._reporter, warn=not results))
+        return results
 
     def report(
-        self, name: str, out: str | Path, photos: str | Path | None = None, *, audit: bool = True
+        self,
+        name: str,
+        out: str | Path,
+        photos: str | Path | None = None,
+        *,
+        audit: bool = True,
+        version: int | None = None,
     ) -> None:
-        """Write an HTML page to `out`, on `photos` or the model's own. `audit` takes minutes."""
+        """Write an HTML page to `out`, on `photos` or the model's own. `audit` takes minutes.
+
+        It is of `version`, or else of the served one.
+        """
         from veilvit_owner.reports.model_report import write_report
 
-        with self._client(name) as client:
-            model, source = self._remote.describe(name), Path(photos) if photos else None
-            write_report(client, model, self.home, source, Path(out), audit, self._reporter)
+        model, keys = self._owned(name).current()
+        chosen, source = model.version(version), Path(photos) if photos else None
+        with self._client(name, keys, chosen.number) as client:
+            write_report(client, model, chosen, self.home, source, Path(out), audit, self._reporter)
 
-    def download(self, name: str, out: str | Path, *, decrypt: bool = False) -> None:
-        """Save the served weights to `out`. With `decrypt`, `load_exported` can run them."""
+    def download(
+        self, name: str, out: str | Path, *, decrypt: bool = False, version: int | None = None
+    ) -> None:
+        """Save `version`, or the served one, to `out`. With `decrypt`, `load_exported` runs it."""
         refuse_existing(Path(out))
-        model, keys = self._current(name)
+        model, keys = self._owned(name).current()
         from veilvit_owner.workflow.export import download
 
-        download(self._remote, model, keys, Path(out), decrypt)
+        download(self._remote, name, keys, model.version(version), Path(out), decrypt)
         if decrypt and not keys.network.reads_whole_photos:
             self._reporter.warn("These weights read scrambled tiles, not whole photos.")
 
     def register_watermark(self, name: str, photos: str | Path) -> "Registration":
         """Make a record that recognises the served version, and a commitment to publish."""
-        keys = self._current(name)[1]
+        model, keys = self._owned(name).current()
         from veilvit_owner.watermark.registration import register
 
-        return register(self._remote, self.home, name, keys, Path(photos), self._reporter)
+        return register(self._remote, self.home, model, keys, Path(photos), self._reporter)
 
     def status(self, name: str) -> ModelInfo:
         """A model's versions and its latest job."""
@@ -262,74 +321,70 @@ class Owner(AbstractContextManager["Owner"]):
 
     def cancel(self, name: str) -> ModelInfo:
         """Stop a model's training. If it is not training, that is a ConflictError."""
-        return self._remote.cancel(name)
+        return self._as_it_is(name).cancel(name)
 
     def delete(self, name: str) -> Path | None:
         """Remove a model and its photos from the server. Returns where its keys are now kept."""
-        if not self.home.has(name):
-            self._remote.delete(name)
-            return None
-        self._finish_rotation(name, info := self._remote.find(name))
-        keys = self.home.keys(name)
-        if (begun := self.home.next_keys(name)) and self._remote.find(begun.rotation_name):
-            self._remote.delete(begun.rotation_name)
-        if info is not None:
-            self._remote.delete(name)
-            return self.home.retire(name) if info.key_id == keys.key_id else None
-        if (made_for := self.home.plan(name).server) != self._remote.connection.server:
-            raise errors.NotFoundError(
-                f"This server has no model {name!r}, which was made for {made_for}.",
-                f"Pass that as --server. If it is gone, move {self.home.folder(name)} away.",
+        return self._owned(name).delete()
+
+    def _owned(self, name: str) -> OwnedModel:
+        return OwnedModel(name, self._remote, self.home, self._reporter)
+
+    def _as_it_is(self, name: str) -> Remote:
+        return self._remote.at(self._remote.describe(name))
+
+    def _statement(self, owned: OwnedModel, *keep: bool) -> Statement:
+        def check_layout(photos: list[Labelled], tiling: Tiling) -> None:
+            from veilvit_owner.audit.template import refuse_shared_layout
+
+            refuse_shared_layout(photos, tiling, self._reporter)
+
+        return Statement(owned, check_layout, *keep)
+
+    def _pick_up(
+        self,
+        owned: OwnedModel,
+        photos: str | Path | None,
+        options: Asked | None,
+        epochs: int | None,
+        recipe: RecipeName | None,
+    ) -> None:
+        check_training(epochs, recipe)
+        statement, source = self._statement(owned), None if photos is None else Path(photos)
+        if source and not self.home.has(owned.name):
+            chosen = options if isinstance(options, Options) else Options(**options or {})
+            statement.first(source, chosen, epochs=epochs, recipe=recipe or "default")
+        else:
+            statement.again(source, options)
+
+    def _trained(self, owned: OwnedModel, model: ModelInfo, detach: bool) -> ModelInfo:
+        if not all(model.images.values()):
+            raise errors.TrainingError(
+                f"The change is made, but too few photos are left to train {model.name!r} on."
+                + " Its served version learned from the earlier ones." * model.served,
+                "Add photos, or delete the model.",
             )
-        self._reporter.warn(f"The server had no model {name!r}, so only its keys were set aside.")
-        return self.home.retire(name)
+        return self._told_of_erasure(model if detach else follow(owned, model))
 
-    def _prepare(self, photos: Path, name: str, options: Options, **planned: object) -> None:
-        dataset = find_dataset(photos)
-        classes_of(dataset.for_training()[0], photos)  # the quick checks come before torch loads
-        if self._remote.find(name):
-            raise errors.ConflictError(
-                f"The server already has a model {name!r}, whose keys are not on this machine.",
-                "Check --home, or choose another name.",
+    def _serve(self, model: ModelInfo, version: int | None) -> ModelInfo:
+        number = model.version(version).number
+        return self._told_of_erasure(self._remote.at(model).serve(model.name, number))
+
+    def _told_of_erasure(self, model: ModelInfo) -> ModelInfo:
+        if (served := model.served_info) and served.to_erase:
+            self._reporter.warn(
+                f"Version {served.number} learned from forgotten photos, and is still served. "
+                "It is erased as soon as a version without them is."
             )
-        from veilvit_owner.workflow.preparation import prepare
+        return model
 
-        server, secret = self._remote.connection.server, self.home.secret()
-        keys, plan = prepare(dataset, options, secret, self._reporter, server=server, **planned)
-        if options.refuses_shared_layout:
-            self._check_layout(plan.photos, plan, keys)
-        self.home.save(name, keys, plan)
-        self._reporter.note(f"Keys saved in {self.home.folder(name)}. Back them up.")
+    def _client(self, name: str, keys: Keys, version: int) -> Client:
+        invitation = self._own_invitation(name, keys)
+        # The address was checked when the connection was made.
+        return Client(invitation, allow_http=True, home=self.home.root, version=version)
 
-    def _check_layout(self, photos: list[PlannedPhoto], plan: Plan, keys: Keys) -> None:
-        from veilvit_owner.audit.template import refuse_shared_layout
-        from veilvit_owner.workflow.planning import as_labelled
-
-        refuse_shared_layout(as_labelled(photos, plan, keys), keys.cipher.tiling, self._reporter)
-
-    def _check_same(self, photos: str | Path | None, name: str, options: Asked | None) -> None:
-        keys, plan = self.home.keys(name), self.home.plan(name)
-        hint = (
-            f"Keys are never overwritten: pick it up with `veilvit-owner train --name {name}`, "
-            "choose another name, or delete it first."
-        )
-        if options and (own := ", ".join(differences(options, keys, plan))):
-            raise errors.InputError(f"Model {name!r} exists with other options ({own}).", hint)
-        if photos and contents_digest(find_dataset(Path(photos))) not in plan.contents:
-            hint = f"Send new ones with `veilvit-owner add --name {name}`, or choose another name."
-            raise errors.InputError(f"Model {name!r} already exists, with other photos.", hint)
-
-    def _finish_rotation(self, name: str, model: ModelInfo | None) -> None:
-        """Catch up, if the server took the new keys and its reply never came."""
-        if model and (begun := self.home.next_keys(name)) and model.key_id == begun.key_id:
-            self.home.adopt_next_keys(name)
-
-    def _client(self, name: str) -> Client:
-        invitation = self._own_invitation(name)
-        return Client(invitation, allow_http=True, home=self.home.root)  # the address was checked
-
-    def _own_invitation(self, name: str) -> Invitation:
-        keys, connection = self._current(name)[1], self._remote.connection
+    def _own_invitation(self, name: str, keys: Keys) -> Invitation:
+        connection = self._remote.connection
         return Invitation(
             version=keys.version,
             server=connection.server,
@@ -340,35 +395,5 @@ class Owner(AbstractContextManager["Owner"]):
             cipher=keys.cipher,
             guard_bursts=Options.of(keys, self.home.plan(name)).leaves_out_near_duplicates,
             classes=keys.classes,
+            added_classes=len(keys.added_classes),
         )
-
-    def _current(self, name: str) -> tuple[ModelInfo, Keys]:
-        self._finish_rotation(name, model := self._remote.describe(name))
-        if model.key_id != (keys := self.home.keys(name)).key_id:
-            raise errors.KeyMismatchError(
-                f"Key mismatch: the server's model {name!r} was not made with the keys in "
-                f"{self.home.folder(name)}.",
-                "Check --server and --home.",
-            )
-        return model, keys
-
-    def _follow(self, name: str) -> ModelInfo:
-        epochs_told = 0
-        while (job := (info := self._remote.describe(name)).job) is not None:
-            progress = job.progress
-            for result in progress.history[epochs_told:]:
-                self._reporter.note(
-                    f"Epoch {result.epoch} of {job.recipe.epochs}: loss {result.train_loss:.3f}, "
-                    f"validation accuracy {result.validation_accuracy:.3f}"
-                )
-            epochs_told = len(progress.history)
-            task = "Waiting for a trainer" if job.state == "queued" else "Training"
-            self._reporter.progress(task, progress.fraction, progress.seconds_left)
-            if job.state == "succeeded":
-                return info
-            if job.state not in ACTIVE_STATES:
-                cause = f"failed: {job.error}" if job.state == "failed" else "was cancelled."
-                hint = f"Start it again with `veilvit-owner train --name {name}`."
-                raise errors.TrainingError(f"Training of {name!r} {cause}", hint)
-            time.sleep(_POLL_SECONDS)
-        raise self._remote.connection.bad_reply("the job has vanished")

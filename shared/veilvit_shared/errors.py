@@ -7,8 +7,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BadReplyError", "BusyError", "ConflictError", "DiskFullError", "ForbiddenError", "InputError",
-    "KeyMismatchError", "NotFoundError", "PhotoError", "QuotaError", "RateError", "RefusedError",
-    "TokenError", "TooLargeError", "TrainingError", "UnreachableError", "VeilvitError",
+    "KeyMismatchError", "MissingFileError", "NotFoundError", "PhotoError", "QuotaError",
+    "RateError", "RefusedError", "RevisionError", "TokenError", "TooLargeError", "TrainingError",
+    "UnreachableError", "VeilvitError",
 ]  # fmt: skip
 
 
@@ -64,6 +65,12 @@ class ConflictError(RefusedError):
     status, code = 409, "conflict"
 
 
+class RevisionError(ConflictError):
+    """A model's photos have changed since the write was prepared."""
+
+    code = "stale_revision"
+
+
 class KeyMismatchError(RefusedError):
     status, code = 409, "key_mismatch"
 
@@ -80,6 +87,12 @@ class RateError(RefusedError):
     status, code = 429, "too_many_requests"
 
 
+class MissingFileError(RefusedError):
+    """The server's database names a file that its storage lacks."""
+
+    status, code = 500, "missing_file"
+
+
 class BusyError(RefusedError):
     status, code = 503, "busy"
 
@@ -88,9 +101,8 @@ class DiskFullError(RefusedError):
     status, code = 507, "disk_full"
 
 
-REFUSALS: dict[str, type[RefusedError]] = {
-    refusal.code: refusal for refusal in RefusedError.__subclasses__()
-}
+_KINDS: list[type[RefusedError]] = [*RefusedError.__subclasses__(), RevisionError]
+REFUSALS = {refusal.code: refusal for refusal in _KINDS}
 
 
 def first_problem(error: "ValidationError") -> str:

@@ -50,7 +50,8 @@ def scores(data, shape):
     [
         ({"body": b"<html>"}, "Invalid JSON"),
         ({"body": scores([float("nan"), 1], [1, 2])}, "not finite"),
-        ({"body": scores([1, 2, 3], [1, 3])}, "shape"),
+        ({"body": scores([1], [1, 1])}, "shape"),
+        ({"body": scores([1, 2, 3, 4], [2, 2])}, "shape"),
         ({"body": b"", "endless": True}, "larger than"),
         ({"body": b"", "status": "307 Go", "headers": "Location: /elsewhere\r\n"}, "status 307"),
     ],
@@ -106,7 +107,7 @@ def test_a_busy_or_restarting_server_is_tried_again_for_a_while(tmp_path, monkey
     with in_turn(*replies) as url, Owner(url, "t", tmp_path) as owner:
         assert owner.models() == []
         with pytest.raises(UnreachableError):  # it may have been acted on, so it is not repeated
-            owner.cancel("m")
+            owner._remote.cancel("m")
         monkeypatch.setattr(connection, "RETRY_SECONDS", 0)
         with pytest.raises(BusyError):
             owner.models()

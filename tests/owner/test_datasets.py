@@ -15,7 +15,7 @@ from veilvit_owner.data.datasets import find_dataset
 from veilvit_owner.data.duplicates import Surveyed
 from veilvit_owner.data.photo_files import photo_bytes
 from veilvit_owner.data.splits import divide
-from veilvit_owner.keystore.records import parse_path, spell_path
+from veilvit_owner.keystore.plan import parse_path, spell_path
 from veilvit_shared.errors import InputError
 
 
@@ -55,7 +55,7 @@ def test_a_link_back_to_its_parent_is_followed_once(tmp_path):
 
 
 def test_a_name_that_is_not_unicode_survives_the_plan():
-    path = Path("caf\udce9 100%/é.jpg")
+    path = Path("/caf\udce9 100%/é.jpg")
     assert spell_path(path).isascii()
     assert parse_path(spell_path(path)) == path
 

@@ -12,11 +12,9 @@ from safetensors.torch import load_file
 from skimage import data
 
 from aligned import form
-from parties import TINY, Party, wait_for, wiretap, write_photos
+from parties import TINY, Notes, Party, wait_for, wiretap, write_photos
 from veilvit_client import Client
-from veilvit_owner import Options, Owner, Reporter
-from veilvit_owner.workflow import planning
-from veilvit_owner.workflow.remote import Remote
+from veilvit_owner import Options, Owner
 from veilvit_shared.cipher.paper import Paper
 from veilvit_shared.errors import (
     ConflictError,
@@ -24,43 +22,9 @@ from veilvit_shared.errors import (
     KeyMismatchError,
     NotFoundError,
     TrainingError,
-    UnreachableError,
 )
 
 OPTIONS = Options(backbone=TINY)
-
-
-class Notes(Reporter):
-    def __init__(self):
-        self.texts = []
-        self.note = self.warn = self.texts.append
-
-
-def test_an_interrupted_upload_resumes_with_the_same_keys(owner, tmp_path, monkeypatch):
-    folder = write_photos(tmp_path / "photos", 4)
-    monkeypatch.setattr(planning, "SHARD_BYTES", 300_000)
-    sent, mended, upload_shard = [], False, Remote.upload_shard
-
-    def flaky(remote, name, split, number, shard):
-        assert owner.home.has(name)
-        sent.append((split, number))
-        if len(sent) > 1 and not mended:
-            raise UnreachableError("The cable came out.")
-        upload_shard(remote, name, split, number, shard)
-
-    monkeypatch.setattr(Remote, "upload_shard", flaky)
-    with pytest.raises(UnreachableError):
-        owner.train(folder, name="resumed", options=OPTIONS, epochs=1)
-    mended = True
-    keys = (owner.home.folder("resumed") / "keys.json").read_bytes()
-    moved = folder.rename(tmp_path / "moved")
-    with pytest.raises(InputError, match="changed or gone"):
-        owner.train(name="resumed")
-    model = owner.train(moved, name="resumed")
-    assert (model.served, model.images) == (True, {"train": 9, "validation": 3})
-    assert model.job.recipe.epochs == 1
-    assert sent.count(("train", 0)) == 1
-    assert (owner.home.folder("resumed") / "keys.json").read_bytes() == keys
 
 
 def test_keys_are_never_overwritten(owner, server, invitation, photos, tmp_path):
@@ -70,7 +34,7 @@ def test_keys_are_never_overwritten(owner, server, invitation, photos, tmp_path)
     with pytest.raises(InputError, match=r"other options \(scheme mosaic\)"):
         owner.train(photos, name="served", options=Options(backbone=TINY, scheme="paper"))
     with pytest.raises(InputError, match="already keys"):
-        owner.home.save("served", before[0], owner.home.plan("served"))
+        owner.home.save("served", before[0], owner.home.plan("served"), {})
     with (
         Owner(server.url, server.token, tmp_path / "elsewhere") as stranger,
         pytest.raises(ConflictError, match="keys are not on this machine"),
@@ -108,10 +72,11 @@ def test_a_failed_job_names_its_cause_and_the_served_model_stays(owner, server, 
     before = server.stored()
     owner.train(photos, name="damaged", options=OPTIONS, epochs=1)
     min(server.stored() - before, key=lambda path: path.stat().st_size).unlink()  # a shard
-    with pytest.raises(TrainingError, match="failed: FileNotFoundError"):
+    with pytest.raises(TrainingError, match="failed: The server's storage lacks a file"):
         owner.train(name="damaged", epochs=2)
     assert owner.evaluate("damaged", photos).images == 9
     assert owner.status("damaged").served_version == 1
+    owner.delete("damaged")
 
 
 def test_delete_clears_the_server_and_a_stale_key_is_refused(owner, server, photos, tmp_path):
@@ -119,8 +84,10 @@ def test_delete_clears_the_server_and_a_stale_key_is_refused(owner, server, phot
     owner.train(photos, name="reborn", options=OPTIONS, epochs=1)
     stale, old_home = owner.invite("reborn"), tmp_path / "old"
     shutil.copytree(owner.home.folder("reborn"), old_home / "models" / "reborn")
+    (server.data / "files" / f"{'0' * 32}.safetensors").write_bytes(b"unknown to the database")
     kept = owner.delete("reborn")
     assert stale.key_id in (kept / "keys.json").read_text()
+    assert [path.name for path in kept.iterdir()] == ["keys.json"]
     assert set(server.data.rglob("*.safetensors")) == before
 
     owner.train(photos, name="reborn", options=OPTIONS, epochs=1)

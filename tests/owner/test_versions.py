@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from PIL import Image
-from safetensors.numpy import load
 
+from holdings import assert_holds
 from parties import TINY, Party, wait_for, write_photos
 from veilvit_client import Client
 from veilvit_owner import Options, Owner
-from veilvit_owner.keystore.records import parse_path
 from veilvit_owner.workflow.remote import Remote
 from veilvit_shared.errors import InputError, KeyMismatchError, UnreachableError
 from veilvit_shared.protocol.inference import encode_query
@@ -57,14 +56,15 @@ def test_a_new_version_drops_no_query_and_can_be_rolled_back(owner, server, phot
 
     Image.open(next(folder.rglob("*.jpg"))).save(next(folder.iterdir()) / "saved-again.png")
     assert owner.add(folder, name="grown").served_version == 2  # it held nothing new
+    earlier = Image.open(next(folder.glob("azure-7/patient*")))
+    late = write_photos(tmp_path / "late", 1, seed=6)
+    earlier.crop((9, 0, 256, 240)).save(late / "azure-7" / "second-shot.jpg")
     shutil.rmtree(folder)
-    with pytest.raises(InputError, match="can't be checked for near-duplicates"):
-        owner.add(write_photos(tmp_path / "late", 1, seed=6), name="grown")
-    with pytest.raises(InputError, match="no class 'teal'"):
-        owner.add(write_photos(tmp_path / "teal", 1, classes={"teal": (0, 99, 99)}), name="grown")
+    assert sum(owner.add(late, name="grown", detach=True).images.values()) == 21
+    owner.delete("grown")
 
 
-@pytest.mark.parametrize("lost", ["upload_shard", "rotate"])
+@pytest.mark.parametrize("lost", ["stage_shard", "rotate"])
 def test_rotation_keeps_the_answers_and_ends_the_old_key(owner, server, photos, monkeypatch, lost):
     fixed = {"scheme": "paper", "fixed_blocks": 49, "fixed_pixels": 192} if lost == "rotate" else {}
     owner.train(photos, name=lost, options=Options(backbone=TINY, **fixed), epochs=1)
@@ -82,16 +82,13 @@ def test_rotation_keeps_the_answers_and_ends_the_old_key(owner, server, photos, 
         owner.rotate(lost)
     assert owner.rotate(lost).key_id != old.key_id
     assert len(server.stored()) == len(files)  # the old key's files are gone
-    assert not any(model.name.startswith("rotating") for model in owner.models())
     with Client(old) as client, pytest.raises(KeyMismatchError, match="new keys"):
         client.predict(photo)
-    with Client(owner.invite(lost)) as client, server.http() as http:
+    with Client(owner.invite(lost)) as client:
         key = client.invitation.cipher.key
         assert (key.secret, key.values != old.cipher.key.values) == (old.cipher.key.secret, True)
         np.testing.assert_allclose(client.logits(client.encrypt(photo)[None]), before, atol=1e-3)
-        stored = load(http.get(f"/v1/models/{lost}/shards/train/0").content)["tiles"][0]
-        planned = photos / parse_path(owner.home.plan(lost).shards["train"][0][0].path)
-        assert np.array_equal(stored, client.encrypt(planned))
+    assert_holds(server, owner, lost, photos / "train")
 
 
 def test_keys_move_to_another_machine_under_a_passphrase(

@@ -1,3 +1,4 @@
+import hashlib
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 import tritonclient.http as triton
 from safetensors.numpy import save
 
-from parties import NETWORK, put
+from parties import NETWORK, made_for, put
 from veilvit_client import Client
 from veilvit_shared.errors import KeyMismatchError, RefusedError, TooLargeError
 from veilvit_shared.protocol.inference import encode_query
@@ -43,7 +44,7 @@ def tiles(client, photos):
 @pytest.mark.parametrize(("known", "status"), [(False, b"401"), (True, b"413")])
 def test_a_refusal_does_not_wait_for_the_body(server, known, status):
     head = (
-        "PUT /v1/models/m/shards/train/0 HTTP/1.1\r\nHost: x\r\nContent-Length: 99999999999\r\n"
+        "PUT /v1/models/m/shards/0 HTTP/1.1\r\nHost: x\r\nContent-Length: 99999999999\r\n"
         f"Authorization: Bearer {server.token if known else 'wrong'}\r\n\r\n"
     )
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 60) as connection:
@@ -73,40 +74,85 @@ def test_only_allowed_networks_are_built(http, change):
 def test_uploads_are_checked_and_leave_nothing_when_refused(server, http, blank):
     before = set(server.data.rglob("*.safetensors"))
     tiles, labels = np.zeros((2, 4, 768), np.uint8), np.array([0, 1])
-    good, shard = save({"tiles": tiles, "labels": labels}), f"{blank}/shards/train/0"
+    good, shard = save({"tiles": tiles, "labels": labels}), blank + "/shards/{}"
     for bad in (
         b"\x80\x04 a pickle",
         good[:-1],
         save({"tiles": tiles}),
-        save({"tiles": tiles, "labels": labels + 1}),
+        save({"tiles": tiles, "labels": labels - 1}),
         save({"tiles": tiles, "labels": labels[:1]}),
         save({"tiles": tiles[:, :3].copy(), "labels": labels}),
         save({"tiles": tiles.astype(np.float32), "labels": labels}),
     ):
         assert "A shard must be" in put(http, shard, bad).json()["error"]
         assert "don't fit" in put(http, f"{blank}/weights", bad).json()["error"]
-    damaged = http.put(shard, content=good, headers={"X-Checksum-SHA256": "0" * 64})
+    damaged = http.put(shard.format("0" * 64), content=good, headers=made_for(http, blank))
     assert "checksum" in damaged.json()["error"]
     assert set(server.data.rglob("*.safetensors")) == before
-    other = save({"tiles": tiles + 1, "labels": labels})
-    assert [put(http, shard, each).status_code for each in (good, good, other)] == [204, 204, 409]
+    assert [put(http, shard, good).status_code for _ in range(2)] == [204, 204]
     assert len(server.stored() - before) == 1
     assert put(http, f"{blank}/weights", bytes(24 * 2**20)).status_code == 413
-    assert http.get(blank).json()["images"] == {"train": 2, "validation": 0}
-    job = {"recipe": {"epochs": 1}, "shards": {"train": 1, "validation": 1}}
-    assert "not complete" in http.post(f"{blank}/jobs", json=job).json()["error"]
+    job = http.post(f"{blank}/jobs", json={"recipe": {"epochs": 1}}, headers=made_for(http, blank))
+    assert "not complete" in job.json()["error"]
     assert "not trained yet" in http.get(f"{blank}/weights").json()["error"]
+
+
+def test_a_write_must_name_the_current_key_and_revision(server, http, blank):
+    def shard(label):
+        content = save({"tiles": np.zeros((2, 4, 768), np.uint8), "labels": np.array([0, label])})
+        put(http, blank + "/shards/{}", content).raise_for_status()
+        return hashlib.sha256(content).hexdigest()
+
+    def state(revision, checksum, **more):
+        body = {"revision": revision, "shards": {"train": [checksum], "validation": []}, **more}
+        return http.put(f"{blank}/contents", json=body, headers=made_for(http, blank))
+
+    before, earlier = server.stored(), made_for(http, blank)
+    of_a_third_class, held = shard(2), shard(1)
+    assert "of this model's classes" in state(1, of_a_third_class).json()["error"]
+    assert state(1, "0" * 64).status_code == 409
+    assert http.get(blank).json()["revision"] == 0
+    assert state(1, held).json()["images"] == {"train": 2, "validation": 0}
+    assert len(server.stored() - before) == 1  # what was staged and not taken is gone
+    no_shards = {"train": [], "validation": []}
+    rotation = {"key_id": "2" * 32, "weights": held, "versions": {}, "shards": no_shards}
+    guarded = [
+        ("PUT", "/weights", None),
+        ("PUT", f"/weights/{held}?classes=2", None),
+        ("PUT", f"/shards/{held}", None),
+        ("POST", f"/shards/{held}/edits", {"labels": [0, None]}),
+        ("PUT", "/contents", {"revision": 5, "shards": no_shards}),
+        ("POST", "/jobs", {"recipe": {"epochs": 1}}),
+        ("POST", "/rotation", rotation),
+    ]
+    others = [
+        ("PUT", "/served", {"version": 1}),
+        ("POST", "/invitations", {}),
+        ("DELETE", "", None),
+    ]
+    other_key = made_for(http, blank) | {"X-Key-Id": "1" * 32}
+    for headers, code, writes in (
+        (earlier, "stale_revision", guarded + others),
+        (other_key, "key_mismatch", guarded + others),
+        ({}, "stale_revision", guarded),
+    ):
+        for method, path, body in writes:
+            reply = http.request(method, blank + path, json=body, headers=headers)
+            assert (reply.status_code, reply.json()["code"]) == (409, code), path
+    assert state(2, shard(2), added_classes=["a" * 32]).json()["network"]["classes"] == 3
+    assert "only be added" in state(3, shard(1), added_classes=["b" * 32]).json()["error"]
 
 
 def test_refusals_give_no_advice_about_commands(http, blank):
     """The caller may be a program, or a client who has no such command."""
-    job = {"recipe": {"epochs": 1}, "shards": {"train": 1, "validation": 1}}
+    job, now = {"recipe": {"epochs": 1}}, made_for(http, blank)
     for reply in (
         http.get("/v1/models/absent"),
         http.get("/v2/models/blank/ready"),
         http.get(f"{blank}/weights?version=7"),
         http.post(f"{blank}/jobs", json=job),
-        http.post(f"{blank}/rotation", json={"successor": "blank"}),
+        http.post(f"{blank}/jobs", json=job, headers=now),
+        http.post(f"{blank}/jobs", json=job, headers=now | {"X-Key-Id": "1" * 32}),
         http.delete(f"{blank}/invitations/{'0' * 32}"),
     ):
         assert reply.is_client_error
@@ -205,4 +251,9 @@ def test_tritons_client_can_use_a_model(server, client, invitation, tiles):
         tensor.set_data_from_numpy(tiles)
         parameters = {"key_id": invitation.key_id}
         answer = theirs.infer("served", [tensor], headers=headers, parameters=parameters)
+        [number] = theirs.get_model_metadata("served", headers=headers)["versions"]
+        assert theirs.is_model_ready("served", number, headers=headers)
+        assert not theirs.is_model_ready("served", "2", headers=headers)
+        named = theirs.infer("served", [tensor], number, headers=headers, parameters=parameters)
+    assert named.get_response()["model_version"] == number == "1"
     np.testing.assert_allclose(answer.as_numpy("logits"), client.logits(tiles), atol=1e-4)

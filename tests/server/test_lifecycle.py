@@ -93,7 +93,7 @@ def test_a_full_disk_fails_only_the_job_or_upload(server, owner, still_answers, 
         os.posix_fallocate(file.fileno(), 0, psutil.disk_usage(small_disk).free - 6 * 2**20)
         with pytest.raises(TrainingError, match="disk is full"):
             owner.train(name="m", epochs=2)
-        assert put(http, "/v1/models/m/shards/train/1", bytes(2**23)).status_code == 507
+        assert put(http, "/v1/models/m/shards/{}", bytes(2**23)).status_code == 507
         assert still_answers()
     filler.unlink()
     assert server.stored() == files

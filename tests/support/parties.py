@@ -18,6 +18,8 @@ import numpy as np
 import psutil
 from PIL import Image
 
+from veilvit_owner import Reporter
+
 TINY = "vit_tiny_patch16_224"
 NETWORK = {
     "architecture": TINY,
@@ -35,7 +37,7 @@ EXIF_TEXT = "Taken in ward seventeen"
 ROOT = Path(__file__).parents[2]
 
 
-def write_photos(root, per_class, seed=0, classes=COLOURS):
+def write_photos(root, per_class, seed=0, classes=COLOURS, named_by_class=False):
     """Noisy blobs on each class's colour, as JPEGs with telling names and EXIF text."""
     random = np.random.default_rng(seed)
     exif = Image.Exif()
@@ -46,7 +48,7 @@ def write_photos(root, per_class, seed=0, classes=COLOURS):
             blobs = Image.fromarray(random.integers(0, 256, (8, 8, 3), np.uint8)).resize((256, 240))
             pixels = 0.6 * np.array(colour) + 0.35 * np.asarray(blobs)
             pixels = (pixels + random.normal(0, 12, pixels.shape)).clip(0, 255).astype(np.uint8)
-            path = root / label / f"patient-{seed}-{number:03}.jpg"
+            path = root / label / f"patient-{seed}-{number:03}{label[0] * named_by_class}.jpg"
             Image.fromarray(pixels).save(path, quality=95, exif=exif)
     return root
 
@@ -54,6 +56,12 @@ def write_photos(root, per_class, seed=0, classes=COLOURS):
 def clean_environment(**settings):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("VEILVIT_")}
     return inherited | {f"VEILVIT_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+class Notes(Reporter):
+    def __init__(self):
+        self.texts = []
+        self.note = self.warn = self.texts.append
 
 
 class Party:
@@ -142,8 +150,16 @@ class Server:
 
 
 def put(http, path, content):
+    """The checksum takes the place of any {} in `path`."""
     checksum = hashlib.sha256(content).hexdigest()
-    return http.put(path, content=content, headers={"X-Checksum-SHA256": checksum})
+    headers = {"X-Checksum-SHA256": checksum, **made_for(http, path)}
+    return http.put(path.format(checksum), content=content, headers=headers)
+
+
+def made_for(http, path):
+    """The headers of a write to the model at the start of `path`, as it is now."""
+    model = http.get("/".join(path.split("/")[:4])).json()
+    return {"X-Key-Id": model["key_id"], "X-Revision": str(model["revision"])}
 
 
 def wait_for(condition, seconds=120, pause=0.1):

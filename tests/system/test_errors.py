@@ -24,7 +24,7 @@ def client(invitation, tmp_path):
 def test_a_wrong_token(cli, photos):
     assert "does not accept this token" in cli.error("train", photos, "--name=m", "--token=wrong")
     assert "no token has" in cli.error("list", "--token=wröng")
-    assert not (cli.folder / "keys").exists()
+    assert not list(cli.folder.glob("keys/**/*.json"))
 
 
 def test_no_token(tmp_path):
@@ -80,7 +80,7 @@ def test_an_unreadable_photo_costs_only_its_own_line(client, photos):
     result = client.run(*arguments, "--json")
     bad, good = map(json.loads, result.stdout.splitlines())
     assert (result.returncode, set(bad)) == (1, {"file", "error"})
-    assert set(good) == {"file", "label", "confidence", "top"}
+    assert set(good) == {"file", "label", "confidence", "top", "version"}
     assert client.run(*arguments).stdout.startswith(r"bad\x1b[2J.jpg")
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load
 
 from parties import TINY, Party, Server, wait_for, write_photos
 from veilvit_owner import Options, Owner
-from veilvit_owner.workflow import planning
+from veilvit_owner.workflow import upload
 
 VICTIMS = ("server", "trainer", "owner")
 # How long after the start of each phase a kill may come, in seconds.
@@ -34,7 +34,7 @@ def phase_of(http):
 
 def test_work_goes_on_after_every_kill(tmp_path, request, monkeypatch):
     kills, chance, tally = request.config.getoption("kills"), random.Random(0), Counter()
-    monkeypatch.setattr(planning, "SHARD_BYTES", 300_000)
+    monkeypatch.setattr(upload, "SHARD_BYTES", 300_000)
     server = Server(tmp_path / "server", lease_seconds=2, checkpoint_seconds=0.5)
     with server.start(), server.http() as http:
         with Owner(server.url, server.token, tmp_path / "home") as owner:

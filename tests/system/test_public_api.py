@@ -12,15 +12,15 @@ from veilvit_shared import errors
 
 ERRORS = """
     BadReplyError BusyError ConflictError DiskFullError ForbiddenError InputError KeyMismatchError
-    NotFoundError PhotoError QuotaError RateError RefusedError TokenError TooLargeError
-    TrainingError UnreachableError VeilvitError
+    MissingFileError NotFoundError PhotoError QuotaError RateError RefusedError RevisionError
+    TokenError TooLargeError TrainingError UnreachableError VeilvitError
 """
 NAMES = {
     veilvit_client: "Client Invitation Photo Prediction Score",
     veilvit_owner: """
-        Audit DryRun Evaluation ExportedModel Home Invitation InvitationInfo JobInfo ModelInfo
-        Options Owner Prediction Registration Reporter Verification VersionInfo audit_photos
-        export_keys import_keys load_exported preview_upload verify_watermark
+        Audit Changes DryRun Evaluation ExportedModel Home Invitation InvitationInfo JobInfo
+        ModelInfo Options Owner Prediction Registration Reporter Verification VersionInfo
+        audit_photos export_keys import_keys load_exported preview_upload verify_watermark
     """,
 }
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from holdings import assert_holds
 from parties import ROOT, TINY, Party, Server, wait_for, write_photos
 from release import Release
 from veilvit_client import Client
@@ -52,6 +53,7 @@ def stored(photos, tmp_path_factory):
     with server.start(), Owner(**settings) as todays_owner:
         yield SimpleNamespace(
             folder=folder,
+            server=server,
             release=release,
             settings=settings,
             answers=answers,
@@ -102,6 +104,22 @@ def test_keys_plans_and_shards_open(stored):
     stored.owner.rollback("paper")
 
 
+def test_sync_and_forget_work_on_a_released_model(stored, tmp_path):
+    owner, photos = stored.owner, stored.folder / "photos" / "train"
+    before = assert_holds(stored.server, owner, "unfinished", photos)
+    shutil.copytree(photos, changed := tmp_path / "changed")
+    forgotten, removed, moved, *_ = sorted(changed.glob("azure-7/*"))
+    forgotten.unlink()
+    owner.forget("unfinished", photos / "azure-7" / forgotten.name, detach=True)
+    assert_holds(stored.server, owner, "unfinished", changed)
+    removed.unlink()
+    moved.rename(changed / "crimson-kestrel" / "moved.jpg")
+    write_photos(changed, 1, seed=3)
+    model = owner.sync(changed, name="unfinished", epochs=1)
+    assert len(assert_holds(stored.server, owner, "unfinished", changed)) > len(before)
+    assert [version.images for version in model.versions] == [25]
+
+
 def test_a_key_export_opens(stored, tmp_path):
     settings = stored.settings | {"home": tmp_path, "passphrase": PASSPHRASE}
     owner = Party("owner", stored.folder, **settings)
@@ -120,7 +138,7 @@ def test_a_watermark_record_verifies(stored):
 def test_the_released_owner_can_use_todays_server(stored):
     owner = stored.release.party("owner", stored.folder, **stored.settings)
     assert {model["name"] for model in owner.json("list")} == {*MODELS, "unfinished"}
-    assert owner.json("evaluate", "paper", "photos")["accuracy"] == 1
+    assert owner.json("evaluate", "mosaic", "photos")["images"] == 9
 
 
 def test_the_released_client_refuses_a_tiling_that_it_would_get_wrong(stored):

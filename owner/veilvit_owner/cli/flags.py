@@ -13,7 +13,7 @@ import typer
 
 from veilvit_owner.cli.display import Output, TerminalReporter
 from veilvit_owner.keystore.home import Home
-from veilvit_owner.keystore.records import RecipeName
+from veilvit_owner.keystore.plan import RecipeName
 from veilvit_owner.owner import Owner
 from veilvit_owner.settings import Settings
 from veilvit_shared.cipher.tiling import Scheme
@@ -45,6 +45,8 @@ OutFile = Annotated[Path, option("The file to write.", "FILE")]
 Epochs = Annotated[int | None, option(_EPOCHS, "N")]
 Recipe = Annotated[RecipeName | None, option(_RECIPE, rich_help_panel=_RESEARCH)]
 Detach = Annotated[bool, option("Return as soon as training is queued.", None, "--detach")]
+Yes = Annotated[bool, option("Don't ask first.", None, "--yes", "-y")]
+Version = Annotated[int | None, option("The version. The default is the served one.", "N", min=1)]
 KeepNearDuplicates = Annotated[bool, option(_KEEP, None, "--keep-near-duplicates")]
 KeepSharedLayout = Annotated[bool, option(_LAYOUT, None, "--keep-shared-layout")]
 

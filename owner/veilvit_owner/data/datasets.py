@@ -65,21 +65,23 @@ def find_dataset(source: Path) -> Dataset:
     return dataset
 
 
-def relative(path: Path, source: Path) -> Path:
+def _relative(path: Path, source: Path) -> Path:
     """From the source's root. A CSV may also name a photo elsewhere, by its whole path."""
     root = root_of(source)
     return path.relative_to(root) if path.is_relative_to(root) else path.absolute()
 
 
-def contents_digest(dataset: Dataset) -> str:
-    """Changes if a photo is added, removed, edited or relabelled, but not if the folder moves."""
+def file_digests(dataset: Dataset) -> dict[Labelled, str]:
+    """Of the photos for training and validation. That of a file which can't be read is empty."""
     photos = [photo for split in dataset.for_training() for photo in split]
     digests = in_parallel(photo_files.file_digest, (photo.path for photo in photos))
-    listing = sorted(
-        (str(relative(photo.path, dataset.source)), photo.label, digest)
-        for photo, digest in zip(photos, digests, strict=True)
-    )
-    return photo_files.digest(ascii(listing).encode())
+    return dict(zip(photos, digests, strict=True))
+
+
+def contents_digest(digests: dict[Labelled, str], source: Path) -> str:
+    """Changes if a photo is added, removed, edited or relabelled, but not if the folder moves."""
+    listing = ((str(_relative(p.path, source)), p.label, digest) for p, digest in digests.items())
+    return photo_files.digest(ascii(sorted(listing)).encode())
 
 
 def classes_of(photos: Iterable[Labelled], source: Path) -> list[str]:

@@ -81,6 +81,10 @@ def divide(
     return {"train": train, "validation": source.sample(validation, len(validation))}
 
 
+def plain_spelling(label: str) -> str:
+    return " ".join(label.casefold().split())
+
+
 def _report_copies(found: dict[str, list[Surveyed]], copies: Repeats, reporter: Reporter) -> None:
     split_of = {photo: split for split, photos in found.items() for photo in photos}
     reporter.warn_of_each(
@@ -115,7 +119,7 @@ def _report_classes(selection: Selection, tested: set[str], reporter: Reporter) 
         )
     spellings = defaultdict(list)
     for label in sorted(sizes):
-        spellings[" ".join(label.casefold().split())].append(repr(label))
+        spellings[plain_spelling(label)].append(repr(label))
     reporter.warn_of_each(
         f"{' and '.join(alike)} differ only in case or spacing, and stay separate classes."
         for alike in spellings.values()

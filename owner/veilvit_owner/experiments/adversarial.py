@@ -16,7 +16,7 @@ from veilvit_owner.experiments.findings import Accuracy, Findings, as_png, error
 from veilvit_owner.experiments.inputs import Photos, seeded_keys
 from veilvit_owner.experiments.runs import Runs, Trained
 from veilvit_owner.experiments.table1 import common_recipe, plain_model, restricted
-from veilvit_owner.keystore.records import RecipeName
+from veilvit_owner.keystore.plan import RecipeName
 from veilvit_owner.options import Options
 from veilvit_shared.cipher.tiling import Pixels, Tiling, turn
 from veilvit_shared.nn.network import scale

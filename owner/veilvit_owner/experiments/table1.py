@@ -6,7 +6,7 @@ from typing import Any
 from veilvit_owner.experiments.findings import Accuracy, Findings, as_png, error_bars, new_plot
 from veilvit_owner.experiments.inputs import Photos, conventional, seeded_keys
 from veilvit_owner.experiments.runs import Runs, Trained
-from veilvit_owner.keystore.records import RecipeName
+from veilvit_owner.keystore.plan import RecipeName
 from veilvit_owner.options import Options
 from veilvit_owner.workflow.recipes import mismatch_recipe, paper_recipe
 from veilvit_shared.errors import InputError

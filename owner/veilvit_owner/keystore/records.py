@@ -1,18 +1,13 @@
-"""The two files that the owner keeps for each model."""
+"""A model's keys."""
 
-import os
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Literal
-from urllib.parse import quote, unquote_to_bytes
+from typing import Literal, Self
 
 from pydantic import Field
 
 from veilvit_owner.method.keys import ModelKey
 from veilvit_shared.cipher import AnyCipher
-from veilvit_shared.protocol.messages import Identifier, Message, NetworkSpec, Split
-
-RecipeName = Literal["default", "paper"]
+from veilvit_shared.protocol.messages import Identifier, Message, NetworkSpec
 
 
 class Normalisation(Message):
@@ -34,6 +29,8 @@ class Keys(Message):
     model_key: ModelKey
     cipher: AnyCipher
     classes: list[str] = Field(repr=False)  # in the server's order
+    added_classes: list[Identifier] = Field(default=[])  # a random id for each later class
+    earlier_key_ids: list[Identifier] = Field(default=[])  # those that rotations replaced
 
     def labels(self, names: Iterable[str]) -> list[int]:
         """The numbers by which the server knows these classes."""
@@ -41,40 +38,22 @@ class Keys(Message):
         return [numbers[name] for name in names]
 
     @property
-    def rotation_name(self) -> str:
-        """What the server calls a model's copy under these keys, until it is swapped in."""
-        return f"rotating-{self.key_id}"
+    def first_classes(self) -> int:
+        """How many the model began with."""
+        return len(self.classes) - len(self.added_classes)
 
+    def with_classes(self, count: int) -> Self:
+        """As they were when the model had only its first `count` classes."""
+        changes = {
+            "classes": self.classes[:count],
+            "added_classes": self.added_classes[: count - self.first_classes],
+            "network": self.network.with_classes(count),
+        }
+        return self.model_copy(update=changes)
 
-class PlannedPhoto(Message):
-    path: str  # from the root of the plan's source, or whole
-    sha256: str
-    label: int
-
-
-class Plan(Message):
-    """upload.json: which photo goes into which shard, so that an upload can resume."""
-
-    format: Literal["veilvit-upload"] = "veilvit-upload"
-    version: Literal[1] = 1
-    server: str
-    source: str  # the folder, zip or CSV that the model began with
-    contents: list[str]  # a digest of that, and of each one added, to recognise them again
-    keep_near_duplicates: bool
-    keep_shared_layout: bool = False
-    epochs: int | None
-    recipe: RecipeName = "default"
-    shards: dict[Split, list[list[PlannedPhoto]]]
-
-    @property
-    def photos(self) -> list[PlannedPhoto]:
-        return [photo for shards in self.shards.values() for shard in shards for photo in shard]
-
-
-def spell_path(path: Path) -> str:
-    """Percent-encoded, because a file's name need not be valid Unicode."""
-    return quote(os.fsencode(path.as_posix()))
-
-
-def parse_path(spelled: str) -> Path:
-    return Path(os.fsdecode(unquote_to_bytes(spelled)))
+    def rotated_to(self, new: "Keys") -> Self:
+        """With the classes that these have now, which may have grown since `new` was made."""
+        changes = {name: getattr(new, name) for name in ("key_id", "model_key", "cipher")}
+        return self.model_copy(
+            update=changes | {"earlier_key_ids": [*self.earlier_key_ids, self.key_id]}
+        )

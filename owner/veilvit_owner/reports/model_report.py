@@ -13,7 +13,8 @@ from veilvit_owner.audit.run import Audit, audit_listed
 from veilvit_owner.data.datasets import find_dataset
 from veilvit_owner.data.photo_files import photo_bytes
 from veilvit_owner.keystore.home import Home
-from veilvit_owner.keystore.records import Keys, parse_path
+from veilvit_owner.keystore.plan import parse_path
+from veilvit_owner.keystore.records import Keys
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.reports.audit_report import audit_section
@@ -24,7 +25,7 @@ from veilvit_shared.errors import InputError
 from veilvit_shared.files import new_private_file, refuse_existing
 from veilvit_shared.photos.pictures import SIDE, data_url
 from veilvit_shared.photos.reading import read_photo
-from veilvit_shared.protocol.messages import EpochResult, ModelInfo
+from veilvit_shared.protocol.messages import EpochResult, ModelInfo, VersionInfo
 
 _MARK = b"<title>veilvit report"
 _MISTAKES_SHOWN = 24
@@ -34,6 +35,7 @@ _MATRIX_CLASSES = 30
 def write_report(
     client: Client,
     model: ModelInfo,
+    version: VersionInfo,
     home: Home,
     source: Path | None,
     out: Path,
@@ -53,8 +55,7 @@ def write_report(
     if source is None:  # `train` accepted these photos, with a warning of any other class
         photos = [photo for photo in dataset.splits.get("test", []) if photo.label in keys.classes]
     if not photos:
-        held_out = (photo for shard in plan.shards["validation"] for photo in shard)
-        photos = as_labelled(held_out, plan, keys)
+        photos = as_labelled(photo for photo in plan.stated if photo.split == "validation")
         photos_are = "validation photos, which also chose the epoch and set the confidence"
     elif uploaded := count_uploaded(photos, plan):
         photos_are = f"photos, of which {uploaded} were uploaded and so flatter it"
@@ -63,23 +64,29 @@ def write_report(
         if with_audit:
             attacked = dataset.splits.get("train", photos)
             audit = audit_listed(attacked, Options.of(keys, plan), keys.cipher.tiling, reporter)
-        draft.write_text(_page(model, keys, answers, photos_are, audit), "utf-8")
+        draft.write_text(_page(model, version, keys, answers, photos_are, audit), "utf-8")
 
 
 def _page(
-    model: ModelInfo, keys: Keys, answers: list[Answered], photos_are: str, audit: Audit | None
+    model: ModelInfo,
+    version: VersionInfo,
+    keys: Keys,
+    answers: list[Answered],
+    photos_are: str,
+    audit: Audit | None,
 ) -> str:
     pairs = Counter((photo.label, prediction.label) for photo, prediction in answers)
     mistakes = [each for each in answers if each.photo.label != each.prediction.label]
     mistakes.sort(key=lambda each: -each.prediction.confidence)
     confused = Counter(label for a in mistakes for label in (a.photo.label, a.prediction.label))
     most_confused = sorted(keys.classes, key=lambda label: (-confused[label], label))
-    history = model.job.progress.history if model.job else []
+    is_its_job = model.state == "succeeded" and version == model.versions[-1]
+    history = model.job.progress.history if model.job and is_its_job else []
     return render(
         "report.html",
         model=model,
         keys=keys,
-        version=model.served_info,
+        version=version,
         photos=len(answers),
         photos_are=photos_are,
         accuracy=1 - len(mistakes) / len(answers),

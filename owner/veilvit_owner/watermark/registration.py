@@ -22,6 +22,7 @@ from veilvit_shared.files import replace_private
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.nn.network import Weights
+from veilvit_shared.protocol.messages import ModelInfo
 from veilvit_shared.training.examples import Examples
 from veilvit_shared.training.loop import FineTuning
 
@@ -35,13 +36,14 @@ class Registration(NamedTuple):
 
 
 def register(
-    remote: Remote, home: Home, name: str, keys: Keys, photos: Path, reporter: Reporter
+    remote: Remote, home: Home, served: ModelInfo, keys: Keys, photos: Path, reporter: Reporter
 ) -> Registration:
+    name = served.name
     listed = [p for p in find_dataset(photos).for_training()[0] if p.label in keys.classes]
     sample = draw_sample(listed, CONTROL_PHOTOS, keys.cipher.tiling, reporter)
     if len(set(sample.labels)) < 2:
         raise InputError(f"{photos} has photos of fewer than two of {name}'s classes.", LAYOUT_HINT)
-    model = trained_weights(remote, name, keys)
+    model = trained_weights(remote, name, keys, served.version())
     hashed = model_hash(model)
     for path in home.watermarks(name):
         if (record := Record.load(path)).header.model_hash == hashed:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from veilvit_client import Client, Prediction
 from veilvit_owner.data.datasets import Labelled, readable
 from veilvit_owner.data.photo_files import file_digest, photo_bytes
-from veilvit_owner.keystore.records import Plan
+from veilvit_owner.keystore.plan import Plan
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.errors import InputError
 from veilvit_shared.parallel import in_parallel
@@ -21,6 +21,7 @@ class Evaluation:
     unreadable: int
     uploaded: int  # photos that the model was trained or validated on, which flatter it
     accuracy_by_class: dict[str, float]
+    version: int | None = None
 
 
 class Answered(NamedTuple):
@@ -32,7 +33,7 @@ def check_classes(photos: list[Labelled], classes: list[str]) -> None:
     if unknown := {photo.label for photo in photos} - set(classes):
         raise InputError(
             f"The model knows no class {min(unknown)!r}.",
-            "Name the classes as in training, or leave that one out. New classes need a new model.",
+            "Name the classes as in training, or leave that one out.",
         )
 
 
@@ -50,9 +51,11 @@ def count_uploaded(photos: list[Labelled], plan: Plan) -> int:
     return sum(digest in sent for digest in in_parallel(file_digest, (p.path for p in photos)))
 
 
-def evaluate(client: Client, photos: list[Labelled], plan: Plan, reporter: Reporter) -> Evaluation:
+def evaluate(
+    client: Client, photos: list[Labelled], plan: Plan, reporter: Reporter, warn: bool = True
+) -> Evaluation:
     answers = answer(client, photos, reporter)
-    if uploaded := count_uploaded(photos, plan):
+    if (uploaded := count_uploaded(photos, plan)) and warn:
         reporter.warn(
             f"{uploaded} of these {len(photos)} photos were uploaded for training or validation, "
             "so expect less on new ones."
@@ -65,4 +68,5 @@ def evaluate(client: Client, photos: list[Labelled], plan: Plan, reporter: Repor
         unreadable=len(photos) - seen.total(),
         uploaded=uploaded,
         accuracy_by_class={label: right[label] / seen[label] for label in sorted(seen)},
+        version=answers[-1].prediction.version,
     )

@@ -24,26 +24,32 @@ from veilvit_shared.files import new_private_file
 from veilvit_shared.nn.architectures import build_network, weights_bytes, weights_problem
 from veilvit_shared.nn.network import Weights, in_sets
 from veilvit_shared.photos.reading import Photo, read_for
-from veilvit_shared.protocol.messages import ModelInfo
+from veilvit_shared.protocol.messages import VersionInfo
 
 
-def trained_weights(remote: Remote, name: str, keys: Keys, version: int | None = None) -> Weights:
-    """Those of a version, or of the one that is served. They are still encrypted."""
+def trained_weights(remote: Remote, name: str, keys: Keys, version: VersionInfo) -> Weights:
+    """They are still encrypted."""
+    network = keys.network.with_classes(version.classes)
     with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder, "weights")).open("wb") as file:
-            remote.download_weights(name, version, file, weights_bytes(keys.network))
-        if problem := weights_problem(keys.network, path):
+            remote.under_key(keys.key_id).download_weights(
+                name, version.number, file, weights_bytes(network)
+            )
+        if problem := weights_problem(network, path):
             raise remote.connection.bad_reply(problem)
         return load(path.read_bytes())
 
 
-def download(remote: Remote, model: ModelInfo, keys: Keys, out: Path, decrypt: bool) -> None:
+def download(
+    remote: Remote, name: str, keys: Keys, version: VersionInfo, out: Path, decrypt: bool
+) -> None:
     with new_private_file(out) as draft:
-        weights = trained_weights(remote, model.name, keys, model.served_version)
-        weights, metadata = for_timm(weights, keys) if decrypt else (weights, {})
-        if decrypt and (served := model.served_info):
-            metadata["set_size"] = served.serving.set_size
-        save_file(weights, draft, {name: json.dumps(value) for name, value in metadata.items()})
+        weights = trained_weights(remote, name, keys, version)
+        metadata: dict[str, object] = {}
+        if decrypt:
+            weights, metadata = for_timm(weights, keys.with_classes(version.classes))
+            metadata["set_size"] = version.serving.set_size
+        save_file(weights, draft, {key: json.dumps(value) for key, value in metadata.items()})
 
 
 def for_timm(encrypted: Weights, keys: Keys) -> tuple[Weights, dict[str, object]]:

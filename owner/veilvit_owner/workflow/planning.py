@@ -1,86 +1,176 @@
-"""Planning which photo goes into which shard, at first and when more are added."""
+"""Stating which photos a model is to hold: at first, and when they change."""
 
-from collections.abc import Callable, Iterable
-from pathlib import Path
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from veilvit_owner.data.datasets import Dataset, Labelled, contents_digest, root_of
+from veilvit_owner.data.datasets import Dataset, Labelled, classes_of, contents_digest, file_digests
 from veilvit_owner.data.duplicates import Surveyed, find_repeats, survey, without_near_duplicates
 from veilvit_owner.data.photo_files import file_digest
-from veilvit_owner.data.splits import divide
-from veilvit_owner.keystore.records import Keys, Plan, PlannedPhoto, parse_path, spell_path
+from veilvit_owner.data.splits import Selection, divide
+from veilvit_owner.keystore.fingerprints import Fingerprints
+from veilvit_owner.keystore.plan import Plan, PlannedPhoto, spell_path
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.workflow.evaluation import check_classes
 from veilvit_shared.errors import InputError
+from veilvit_shared.protocol.messages import SPLITS
 
-SHARD_BYTES = 8 * 2**20  # small enough to be quick to send again
-
-
-def plan_shards(
-    photos: list[Surveyed], recorded_path: Callable[[Path], Path], keys: Keys
-) -> list[list[PlannedPhoto]]:
-    planned = [
-        PlannedPhoto(path=spell_path(recorded_path(photo.path)), sha256=photo.sha256, label=label)
-        for photo, label in zip(photos, keys.labels(p.label for p in photos), strict=True)
-    ]
-    per_shard = SHARD_BYTES // (keys.network.tiles * keys.network.values)
-    return [planned[start : start + per_shard] for start in range(0, len(planned), per_shard)]
+# A listed photo is matched with a planned one of the same content: first by the surest sign.
+_SIGNS: list[Callable[[str, str], Hashable]] = [
+    lambda path, label: path,
+    lambda path, label: label,
+    lambda path, label: None,
+]
 
 
-def as_labelled(photos: Iterable[PlannedPhoto], plan: Plan, keys: Keys) -> list[Labelled]:
-    root = root_of(parse_path(plan.source))
-    return [Labelled(root / parse_path(each.path), keys.classes[each.label]) for each in photos]
+class Restated(NamedTuple):
+    plan: Plan
+    prints: Fingerprints
+    new: list[PlannedPhoto]
+    unlisted: int  # photos that the model has and the data set does not
 
 
-def extend(plan: Plan, keys: Keys, dataset: Dataset, thinned: bool, reporter: Reporter) -> Plan:
-    """The plan with new shards for whichever photos it lacks."""
-    dataset.report_passed_over(reporter)
-    listed_train, listed_validation = dataset.for_training()
-    check_classes(listed_train + listed_validation, keys.classes)
-    labels = {photo.sha256: keys.classes[photo.label] for photo in plan.photos}
-    surveyed = survey(listed_train + listed_validation, reporter)
-    known = [photo for photo in surveyed if photo.sha256 in labels]
-    new = [photo for photo in surveyed if photo.sha256 not in labels]
-    reporter.warn_of_each(
-        f"{photo.path} stays in class {labels[photo.sha256]!r}, as it was sent. "
-        "To relabel it, train under a new name."
-        for photo in known
-        if photo.label != labels[photo.sha256]
-    )
-    earlier = _sent_earlier(plan, keys, known, thinned, reporter) if new else []
-    if thinned:
-        new = without_near_duplicates(new, earlier, reporter)
-    copies = find_repeats(earlier + new, reporter, only_copies=True)
-    # It could land in the other split, and flatter the validation accuracy.
-    again = {p: copies[p] for p in new if p in copies and copies[p].sha256 in labels}
-    reporter.warn_of_each(f"Left out {p.path}: a copy of {q.path}" for p, q in again.items())
-    new = [photo for photo in new if photo not in again]
-    reporter.note(f"New photos: {len(new)}. Sent already: {len(known)}.")
-    held_out = {photo.path for photo in listed_validation}
-    train = [photo for photo in new if photo.path not in held_out]
-    selection = divide(train, [photo for photo in new if photo.path in held_out], copies, least=0)
-    shards = {
-        split: plan.shards[split] + plan_shards(photos, Path.absolute, keys)
+def planned(selection: Selection) -> list[PlannedPhoto]:
+    return [
+        PlannedPhoto(
+            id=secrets.token_hex(8),
+            paths=[spell_path(photo.path)],
+            sha256=photo.sha256,
+            label=photo.label,
+            split=split,
+        )
         for split, photos in selection.items()
-    }
-    contents = sorted({*plan.contents, contents_digest(dataset)})
-    return plan.model_copy(update={"shards": shards, "contents": contents})
+        for photo in photos
+    ]
 
 
-def _sent_earlier(
-    plan: Plan, keys: Keys, known: list[Surveyed], all_needed: bool, reporter: Reporter
-) -> list[Surveyed]:
-    root, at_hand = root_of(parse_path(plan.source)), {photo.sha256 for photo in known}
-    others = []
-    for photo in plan.photos:
-        path = root / parse_path(photo.path)
-        if photo.sha256 in at_hand:
-            continue
-        if file_digest(path) == photo.sha256:
-            others.append(Labelled(path, keys.classes[photo.label]))
-        elif all_needed:
+def fingerprints_of(photos: Iterable[Surveyed]) -> Fingerprints:
+    return {photo.sha256: photo.fingerprint for photo in photos}
+
+
+def as_labelled(photos: Iterable[PlannedPhoto]) -> list[Labelled]:
+    return [Labelled(photo.path, photo.label) for photo in photos]
+
+
+def relocated(plan: Plan, digests: dict[Labelled, str]) -> Plan:
+    """With the places where its photos lie now."""
+    found = _matches(plan, digests)
+    photos = [p.seen_at(found[p.id].path) if p.id in found else p for p in plan.photos]
+    return plan.changed(photos=photos)
+
+
+@dataclass
+class Restatement:
+    """A plan brought in line with a data set. No photo ever changes its split."""
+
+    dataset: Dataset
+    whole: bool  # the data set is all that the model is to hold, and not an addition
+    thinned: bool  # near-duplicates are left out
+    reporter: Reporter
+
+    def of(self, plan: Plan, prints: Fingerprints) -> Restated:
+        dataset = self.dataset
+        dataset.report_passed_over(self.reporter)
+        found = _matches(plan, digests := file_digests(dataset))
+        unreadable = {spell_path(photo.path) for photo, digest in digests.items() if not digest}
+        unlisted = {p.id for p in plan.stated if p.id not in found and p.paths[0] not in unreadable}
+        photos = [self._updated(p, found.get(p.id), p.id in unlisted) for p in plan.photos]
+        known = {photo.sha256 for photo in photos if not photo.removed}
+        new = survey([photo for photo, sha in digests.items() if sha not in known], self.reporter)
+        prints = prints | self._lacking_fingerprints(
+            photos, prints, needed=bool(new) and self.thinned
+        )
+        added = planned(self._selected(new, photos, prints)) if new else []
+        sent = {photo.sha256 for photo in added}
+        prints |= fingerprints_of(photo for photo in new if photo.sha256 in sent)
+        digest = contents_digest(digests, dataset.source)
+        if self.whole:
+            plan = plan.changed(source=spell_path(dataset.source), contents=[])
+        plan = plan.changed(photos=photos + added, contents=sorted({*plan.contents, digest}))
+        self._check_trainable(plan)
+        return Restated(plan, prints, added, len(unlisted))
+
+    def _updated(self, photo: PlannedPhoto, found: Labelled | None, unlisted: bool) -> PlannedPhoto:
+        if found is None:
+            return photo.model_copy(update={"removed": True}) if unlisted and self.whole else photo
+        if found.label != photo.label and not (self.whole or photo.removed):
             raise InputError(
-                f"{path} was sent earlier and has changed or gone, so the new photos can't be "
-                "checked for near-duplicates of it.",
-                "Put it back or among the new photos, or pass --keep-near-duplicates.",
+                f"{found.path} is in class {found.label!r}, but was sent as {photo.label!r}.",
+                "`add` changes no label. To relabel it, run `veilvit-owner sync` on all photos.",
             )
-    return known + survey(others, reporter)
+        return photo.seen_at(found.path).model_copy(update={"label": found.label, "removed": False})
+
+    def _lacking_fingerprints(
+        self, photos: list[PlannedPhoto], prints: Fingerprints, needed: bool
+    ) -> Fingerprints:
+        """A plan of version 1 came without any."""
+        lacking = [photo for photo in photos if photo.sha256 not in prints]
+        at_hand = {photo.id for photo in lacking if file_digest(photo.path) == photo.sha256}
+        gone = [photo for photo in lacking if photo.id not in at_hand and not photo.removed]
+        if gone and needed:
+            raise InputError(
+                f"{gone[0].path} was sent before veilvit kept fingerprints, and has changed or "
+                "gone, so the new photos can't be checked for near-duplicates of it.",
+                "Put it back or among the new photos, `forget` it, or pass --keep-near-duplicates.",
+            )
+        readable = as_labelled(photo for photo in lacking if photo.id in at_hand)
+        return fingerprints_of(survey(readable, self.reporter))
+
+    def _selected(
+        self, new: list[Surveyed], photos: list[PlannedPhoto], prints: Fingerprints
+    ) -> Selection:
+        earlier = {
+            Surveyed(photo.path, photo.label, photo.sha256, prints[photo.sha256]): photo
+            for photo in photos
+            if photo.sha256 in prints
+        }
+        if self.thinned:
+            new = without_near_duplicates(new, list(earlier), self.reporter)
+        copies = find_repeats([*earlier, *new], self.reporter, only_copies=True)
+        again = {photo: earlier[copies[photo]] for photo in new if copies.get(photo) in earlier}
+        self.reporter.warn_of_each(
+            f"Left out {photo.path}: a copy of {first.path}"
+            for photo, first in again.items()
+            if not first.removed
+        )
+        held_out = {photo.path for photo in self.dataset.for_training()[1]}
+        classes = {photo.label for photo in photos if not photo.removed}
+        selection: Selection = {split: [] for split in SPLITS}
+        for is_known in (True, False):  # a new class needs a validation photo, however small it is
+            some = [p for p in new if p not in again and (p.label in classes) == is_known]
+            train, own = (
+                [p for p in some if (p.path in held_out) == side] for side in (False, True)
+            )
+            for split, chosen in divide(train, own, copies, least=int(not is_known)).items():
+                selection[split] += chosen
+        for photo, first in again.items():
+            if first.removed:  # in the other split, it would flatter the earlier versions
+                selection[first.split].append(photo)
+        return selection
+
+    def _check_trainable(self, plan: Plan) -> None:
+        classes_of(as_labelled(plan.stated), self.dataset.source)
+        for split in SPLITS:
+            if not any(photo.split == split for photo in plan.stated):
+                raise InputError(
+                    f"This would leave the model with no photos in its {split} split.",
+                    "Check the folder, add more photos, or train under a new name.",
+                )
+
+
+def _matches(plan: Plan, digests: dict[Labelled, str]) -> dict[str, Labelled]:
+    """The listed photo for each planned one, by its id."""
+    found: dict[str, Labelled] = {}
+    left = {photo: spell_path(photo.path) for photo in digests}
+    for removed in (False, True):
+        for sign in _SIGNS:
+            waiting = defaultdict(list)
+            for photo, path in left.items():
+                waiting[digests[photo], sign(path, photo.label)].append(photo)
+            for each in plan.photos:
+                due = each.removed == removed and not each.forgotten and each.id not in found
+                if due and (alike := waiting[each.sha256, sign(each.paths[0], each.label)]):
+                    found[each.id] = alike.pop()
+                    del left[found[each.id]]
+    return found

@@ -1,18 +1,19 @@
 """From labelled photos to new keys and an upload plan. Nothing here touches the server."""
 
 import secrets
-from functools import partial
 from typing import Any
 
-from veilvit_owner.data.datasets import Dataset, Labelled, classes_of, contents_digest, relative
+from veilvit_owner.data.datasets import Dataset, Labelled, classes_of, contents_digest, file_digests
 from veilvit_owner.data.sampling import typical_side
 from veilvit_owner.data.splits import Selection, select
-from veilvit_owner.keystore.records import Keys, Plan, spell_path
+from veilvit_owner.keystore.fingerprints import Fingerprints
+from veilvit_owner.keystore.plan import Plan, spell_path
+from veilvit_owner.keystore.records import Keys
 from veilvit_owner.method.keys import ModelKey, make_keys
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.estimate import estimate_cost
-from veilvit_owner.workflow.planning import plan_shards
+from veilvit_owner.workflow.planning import fingerprints_of, planned
 from veilvit_owner.workflow.pretrained import fetch, find_backbone, network_spec
 from veilvit_shared.cipher import AnyCipher
 
@@ -54,16 +55,16 @@ def keys_record(
 
 
 def prepare(
-    dataset: Dataset, options: Options, secret: str | None, reporter: Reporter, **planned: Any
-) -> tuple[Keys, Plan]:
-    """`planned` are the plan's server, epochs and recipe."""
+    dataset: Dataset, options: Options, secret: str, reporter: Reporter, **settings: Any
+) -> tuple[Keys, Plan, Fingerprints]:
+    """`settings` are the plan's server, epochs and recipe."""
     keys, selection = choose(dataset, options, secret, reporter)
-    recorded = partial(relative, source=dataset.source)
-    return keys, Plan(
-        source=spell_path(dataset.source.absolute()),
-        contents=[contents_digest(dataset)],
+    plan = Plan(
+        source=spell_path(dataset.source),
+        contents=[contents_digest(file_digests(dataset), dataset.source)],
         keep_near_duplicates=options.keep_near_duplicates,
         keep_shared_layout=options.keep_shared_layout,
-        shards={split: plan_shards(photos, recorded, keys) for split, photos in selection.items()},
-        **planned,
+        photos=planned(selection),
+        **settings,
     )
+    return keys, plan, fingerprints_of(photo for split in selection.values() for photo in split)

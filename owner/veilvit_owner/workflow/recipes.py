@@ -3,7 +3,8 @@
 import math
 from typing import get_args
 
-from veilvit_owner.keystore.records import Keys, RecipeName
+from veilvit_owner.keystore.plan import RecipeName
+from veilvit_owner.keystore.records import Keys
 from veilvit_shared.errors import InputError
 from veilvit_shared.protocol.messages import MAX_EPOCHS, EpochSchedule, Recipe
 

@@ -1,6 +1,6 @@
 """Moving a trained model to new keys, without its photos and without training again.
 
-A copy is sent under another name, and the server swaps it in at once. Repeating resumes.
+A copy of each file is staged, and the server swaps them all in at once. Repeating resumes.
 """
 
 import secrets
@@ -10,41 +10,56 @@ from safetensors import SafetensorError
 from safetensors import numpy as numpy_files
 from safetensors import torch as torch_files
 
-from veilvit_owner.keystore.home import Home
+from veilvit_owner.data.photo_files import digest
 from veilvit_owner.keystore.records import Keys
 from veilvit_owner.method.keys import make_keys
 from veilvit_owner.method.model_cipher import decrypt_model, encrypt_model
-from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.export import trained_weights
+from veilvit_owner.workflow.owned import CATCH_UP, OwnedModel
 from veilvit_owner.workflow.remote import Remote
-from veilvit_owner.workflow.upload import send_base_weights
+from veilvit_owner.workflow.upload import base_weights
 from veilvit_shared.cipher.paper import scramble_blocks, shuffle_pixels
 from veilvit_shared.errors import ConflictError
-from veilvit_shared.protocol.messages import ACTIVE_STATES, ModelInfo, ModelRequest
+from veilvit_shared.protocol.messages import ACTIVE_STATES, ModelInfo, RotationRequest
 
 
-def rotate(remote: Remote, home: Home, model: ModelInfo, reporter: Reporter) -> ModelInfo:
-    name, old = model.name, home.keys(model.name)
+def rotate(owned: OwnedModel) -> ModelInfo:
+    name, home, key_id = owned.name, owned.home, owned.home.keys(owned.name).key_id
+    old, plan, contents = state = owned.state()
+    model, remote = contents.model, owned.remote.at(contents.model)
+    if old.key_id != key_id:  # an earlier rotation has just been finished
+        return model
     if model.state in ACTIVE_STATES:
         raise ConflictError(f"Model {name!r} is training.", "Wait for it, or cancel it.")
-    new = home.next_keys(name) or home.save_next_keys(name, _fresh(old))
-    versions, begun = {v.number for v in model.versions}, remote.find(new.rotation_name)
-    if begun and not versions.issuperset(v.number for v in begun.versions):
-        remote.delete(begun.name)  # the model has been trained again since
-    copy = remote.create(new.rotation_name, ModelRequest(key_id=new.key_id, network=new.network))
-    if not copy.has_weights:
-        send_base_weights(remote, copy.name, new, reporter)
-    for number in sorted(versions - {v.number for v in copy.versions}):
-        plain = decrypt_model(trained_weights(remote, name, old, number), old.cipher.key)
-        moved = encrypt_model(plain, new.cipher.key)
-        remote.upload(copy.name, f"versions/{number}", torch_files.save(moved))
-    missing = sorted(remote.shards(name) - remote.shards(copy.name))
-    for done, (split, number) in enumerate(missing, 1):
-        shard = _rekeyed(remote, remote.download_shard(name, split, number), old, new)
-        remote.upload_shard(copy.name, split, number, shard)
-        reporter.progress("Moving photos to the new keys", done / len(missing))
-    rotated = remote.rotate(name, copy.name)
-    home.adopt_next_keys(name)
+    if state.unknown:  # under new checksums, no home would know them
+        raise ConflictError(f"Photos were added to {name!r} from another machine.", CATCH_UP)
+    new = old.rotated_to(next(iter(home.next_keys(name)), None) or _fresh(old))
+    home.save_next_keys(name, new)
+
+    def stage_weights(weights: bytes, classes: int) -> str:
+        if (checksum := digest(weights)) not in contents.staged:
+            remote.stage_weights(name, checksum, weights, classes)
+        return checksum
+
+    classes, versions, moved = model.network.classes, {}, {}
+    base = stage_weights(base_weights(new.with_classes(classes)), classes)
+    for version in model.versions:
+        plain = decrypt_model(trained_weights(remote, name, old, version), old.cipher.key)
+        weights = torch_files.save(encrypt_model(plain, new.cipher.key))
+        versions[version.number] = stage_weights(weights, version.classes)
+    for done, checksum in enumerate(state.checksums, 1):
+        shard = _rekeyed(remote, remote.download_shard(name, checksum), old, new)
+        moved[checksum] = digest(shard)
+        if moved[checksum] not in contents.staged:
+            remote.stage_shard(name, moved[checksum], shard)
+        owned.reporter.progress("Moving photos to the new keys", done / len(contents.images))
+    rows = {after: plan.shards[before] for before, after in moved.items()}
+    home.replace_plan(name, plan := plan.changed(shards=plan.shards | rows, proposed=list(rows)))
+    shards = {split: [moved[c] for c in checksums] for split, checksums in contents.shards.items()}
+    swap = RotationRequest(key_id=new.key_id, weights=base, versions=versions, shards=shards)
+    rotated = remote.rotate(name, swap)
+    home.replace_keys(name, new)
+    home.replace_plan(name, plan.changed(held=list(rows), proposed=None))
     return rotated
 
 
@@ -71,4 +86,4 @@ def _rekeyed(remote: Remote, content: bytes, old: Keys, new: Keys) -> bytes:
     tiles = shuffle_pixels(tiles, np.argsort(before.value_order)[after.value_order])
     if before.one_order:
         tiles = scramble_blocks(tiles, np.argsort(before.key.blocks)[list(after.key.blocks)])
-    return numpy_files.save({"tiles": tiles, "labels": labels})
+    return numpy_files.save({"tiles": tiles, "labels": labels}, {"source": digest(content)})

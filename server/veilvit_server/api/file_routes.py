@@ -1,125 +1,104 @@
 """The owner's API for weights and shards, in both directions. Bodies are streamed."""
 
-import hashlib
-import pathlib
-from collections.abc import Callable
+import itertools
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Header, Path, Query, Request
+from fastapi import APIRouter, Depends, Header, Path, Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
-from sqlalchemy import select
-from sqlalchemy.orm import Session
 
-from veilvit_server.api.dependencies import Name, OwnCatalogue
-from veilvit_server.settings import MAX_KEPT_VERSIONS
-from veilvit_server.store.catalogue import Catalogue, describe, shard_numbers
-from veilvit_server.store.files import discard
-from veilvit_server.store.shards import count_images
-from veilvit_server.store.tables import File, Model, Shard, Version
+from veilvit_server.api.dependencies import GuardedCatalogue, Name, OwnCatalogue, TheEngine
+from veilvit_server.api.uploads import Upload
+from veilvit_server.store import contents, shards
+from veilvit_server.store.catalogue import Catalogue, describe
+from veilvit_server.store.tables import File
 from veilvit_server.store.versions import find_version
-from veilvit_shared.errors import ConflictError, NotFoundError, RefusedError, TooLargeError
-from veilvit_shared.nn.architectures import weights_bytes, weights_problem
+from veilvit_shared.errors import NotFoundError
 from veilvit_shared.protocol import messages
 
 router = APIRouter(prefix="/v1/models/{name}")
-ShardNumber = Annotated[int, Path(ge=0, lt=messages.MAX_SHARDS)]
-Record = Callable[[Session, Model, str, int], str]  # places a file, or names the one in its place
-_MAX_HEADER = 2**20  # parsed, it takes many times its size
+_SHA256 = "^[0-9a-f]{64}$"
 _BINARY: dict[str, Any] = {"requestBody": {"content": {"application/octet-stream": {}}}}
-
-
-class Upload:
-    """A body on its way into one of a model's places."""
-
-    def __init__(
-        self,
-        name: Name,
-        request: Request,
-        catalogue: OwnCatalogue,
-        checksum: Annotated[str, Header(alias=messages.CHECKSUM_HEADER, pattern="^[0-9a-f]{64}$")],
-    ) -> None:
-        self._request, self._files, self._checksum = request, catalogue.files, checksum
-        self._model = catalogue.served(name)[0]
-        self.spec = messages.NetworkSpec(**self._model.network)
-        if "content-length" not in request.headers:
-            raise RefusedError("An upload must state its size.", "Send Content-Length.")
-        self.size = int(request.headers["content-length"])
-
-    async def receive(self, check: Callable[[pathlib.Path], int], record: Record) -> None:
-        """`check` counts a file's images."""
-        files, digest = self._files, hashlib.sha256()
-        file = await run_in_threadpool(files.reserve, self._model.id, self.size, within_quota=True)
-        try:
-            with files.storage.scratch_file() as path:
-                with path.open("wb") as draft:
-                    async for chunk in self._request.stream():
-                        digest.update(chunk)
-                        await run_in_threadpool(draft.write, chunk)
-                if digest.hexdigest() != self._checksum:
-                    raise RefusedError("The upload does not match its checksum.", "Send it again.")
-                with path.open("rb") as draft:
-                    if path.stat().st_size > int.from_bytes(draft.read(8), "little") > _MAX_HEADER:
-                        raise TooLargeError("The file's safetensors header is over 1 MiB.")
-                images = await run_in_threadpool(check, path)
-                await run_in_threadpool(self._keep, file, path, images, record)
-        except Exception:
-            await run_in_threadpool(files.release, file)
-            raise
-
-    async def receive_weights(self, record: Record) -> None:
-        def check(path: pathlib.Path) -> int:
-            if problem := weights_problem(self.spec, path):
-                raise RefusedError(f"The weights don't fit model {self._model.name!r}: {problem}.")
-            return 0
-
-        if self.size > weights_bytes(self.spec):
-            raise TooLargeError(f"The weights are too large for model {self._model.name!r}.")
-        await self.receive(check, record)
-
-    def _keep(self, file: str, path: pathlib.Path, images: int, record: Record) -> None:
-        with self._files.keeping({file: path}) as session:
-            model = session.get_one(Model, self._model.id)
-            if model.key_id != self._model.key_id:
-                raise ConflictError(f"The keys of model {model.name!r} changed during the upload.")
-            session.get_one(File, file).sha256 = self._checksum
-            if (placed := record(session, model, file, images)) != file:
-                if session.get_one(File, placed).sha256 != self._checksum:
-                    raise ConflictError(f"Model {model.name!r} already has another file there.")
-                discard(session, file)  # the same again, after a reply that was lost
-
-
+Checksum = Annotated[str, Path(pattern=_SHA256)]
 TheUpload = Annotated[Upload, Depends()]
 
 
+@router.get("/contents")
+def list_contents(name: Name, catalogue: OwnCatalogue) -> messages.Contents:
+    with catalogue.writing(name) as (session, model):  # so that all its parts are of one moment
+        held, uploads = contents.held(session, model), contents.uploads(session, model)
+        return messages.Contents(
+            model=describe(session, model),
+            shards=contents.by_split(held),
+            images={file.sha256: shard.images for shard, file in held},
+            staged=[checksum for checksum, file in uploads.items() if file.remove_after],
+        )
+
+
+@router.put("/contents")
+def change_contents(
+    name: Name, request: messages.ContentsRequest, catalogue: GuardedCatalogue, engine: TheEngine
+) -> messages.ModelInfo:
+    with catalogue.writing(name) as (session, model):
+        contents.change(session, model, request)
+        catalogue.check_size(messages.NetworkSpec(**model.network))
+        changed = describe(session, model)
+    if request.erase:
+        catalogue.files.clear_leftovers()
+        engine.models.drop_removed(catalogue.files.database)
+    return changed
+
+
+@router.post("/rotation")
+def rotate_keys(
+    name: Name, request: messages.RotationRequest, catalogue: GuardedCatalogue
+) -> messages.ModelInfo:
+    with catalogue.writing(name) as (session, model):
+        contents.rotate(session, model, request)
+        return describe(session, model)
+
+
 @router.put("/weights", status_code=204, openapi_extra=_BINARY)
-async def upload_weights(upload: TheUpload) -> None:
-    def record(_session: Session, model: Model, file: str, _images: int) -> str:
-        model.base_file = model.base_file or file
-        return model.base_file
-
-    await upload.receive_weights(record)
-
-
-@router.put("/versions/{number}", status_code=204, openapi_extra=_BINARY)
-async def upload_version(number: Annotated[int, Path(ge=1, lt=2**30)], upload: TheUpload) -> None:
-    """Trained weights under new keys, for a rotation."""
-
-    def record(session: Session, model: Model, file: str, _images: int) -> str:
-        if len(describe(session, model).versions) > MAX_KEPT_VERSIONS:
-            raise ConflictError(f"Model {model.name!r} has too many versions.")
-        return _first_in_place(session, Version(file=file), model_id=model.id, number=number)
-
-    await upload.receive_weights(record)
+async def upload_base_weights(
+    upload: TheUpload,
+    checksum: Annotated[str, Header(alias=messages.CHECKSUM_HEADER, pattern=_SHA256)],
+) -> None:
+    await upload.weights(checksum, None, as_base=True)
 
 
-@router.put("/shards/{split}/{number}", status_code=204, openapi_extra=_BINARY)
-async def upload_shard(split: messages.Split, number: ShardNumber, upload: TheUpload) -> None:
-    def record(session: Session, model: Model, file: str, images: int) -> str:
-        shard = Shard(file=file, images=images)
-        return _first_in_place(session, shard, model_id=model.id, split=split, number=number)
+@router.put("/weights/{checksum}", status_code=204, openapi_extra=_BINARY)
+async def stage_weights(
+    checksum: Checksum,
+    classes: Annotated[int, Query(ge=2, le=messages.MAX_CLASSES)],
+    upload: TheUpload,
+) -> None:
+    """Weights under a new key, for a rotation."""
+    await upload.weights(checksum, classes)
 
-    await upload.receive(lambda path: count_images(upload.spec, path), record)
+
+@router.put("/shards/{checksum}", status_code=204, openapi_extra=_BINARY)
+async def stage_shard(checksum: Checksum, upload: TheUpload) -> None:
+    await upload.shard(checksum)
+
+
+@router.post("/shards/{checksum}/edits")
+async def edit_shard(
+    name: Name,
+    checksum: Checksum,
+    edit: messages.ShardEdit,
+    catalogue: GuardedCatalogue,
+    upload: TheUpload,
+) -> messages.StoredFile:
+    """Stage a copy with other labels or fewer images, so that no photo is sent twice."""
+
+    def edited() -> bytes:
+        file = _find_shard(catalogue, name, checksum)
+        with catalogue.files.opening(file.id):
+            shard = b"".join(catalogue.files.storage.read(file.id))
+        return shards.edited(shard, checksum, edit.labels)
+
+    content = await run_in_threadpool(edited)
+    return messages.StoredFile(checksum=await upload.edited_shard(content, checksum))
 
 
 @router.get("/weights")
@@ -129,38 +108,29 @@ def download_weights(
     version: Annotated[int | None, Query(ge=1, lt=2**31)] = None,
 ) -> StreamingResponse:
     with catalogue.reading(name) as (session, model):
-        return _download(catalogue, session, find_version(session, model, version).file)
+        file = session.get_one(File, find_version(session, model, version).file)
+    return _download(catalogue, file)
 
 
-@router.get("/shards")
-def list_shards(name: Name, catalogue: OwnCatalogue) -> messages.ShardList:
+@router.get("/shards/{checksum}")
+def download_shard(name: Name, checksum: Checksum, catalogue: OwnCatalogue) -> StreamingResponse:
+    return _download(catalogue, _find_shard(catalogue, name, checksum))
+
+
+def _find_shard(catalogue: Catalogue, name: str, checksum: str) -> File:
     with catalogue.reading(name) as (session, model):
-        return messages.ShardList(shards=shard_numbers(session, model))
+        file = contents.uploads(session, model, checksum).get(checksum)
+    if file is None or not file.images:
+        raise NotFoundError(f"Model {name!r} has no shard {checksum}.", "List its contents.")
+    return file
 
 
-@router.get("/shards/{split}/{number}")
-def download_shard(
-    name: Name, split: messages.Split, number: ShardNumber, catalogue: OwnCatalogue
-) -> StreamingResponse:
-    with catalogue.reading(name) as (session, model):
-        place = select(Shard.file).filter_by(model_id=model.id, split=split, number=number)
-        if (file := session.scalar(place)) is None:
-            raise NotFoundError(f"Model {name!r} has no {split} shard {number}.")
-        return _download(catalogue, session, file)
-
-
-def _first_in_place(session: Session, row: Shard | Version, **place: object) -> str:
-    if earlier := session.scalar(select(type(row).file).filter_by(**place)):
-        return earlier
-    for column, value in place.items():
-        setattr(row, column, value)
-    session.add(row)
-    return row.file
-
-
-def _download(catalogue: Catalogue, session: Session, file: str) -> StreamingResponse:
+def _download(catalogue: Catalogue, file: File) -> StreamingResponse:
+    with catalogue.files.opening(file.id):  # before the status has left
+        chunks = catalogue.files.storage.read(file.id)
+        first = next(chunks, b"")
     return StreamingResponse(
-        catalogue.files.storage.read(file),
+        itertools.chain([first], chunks),
         media_type="application/octet-stream",
-        headers={"Content-Length": str(session.get_one(File, file).size)},
+        headers={"Content-Length": str(file.size)},
     )

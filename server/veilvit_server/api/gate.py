@@ -20,12 +20,14 @@ from veilvit_shared.protocol.inference import MAX_QUERY_BYTES
 from veilvit_shared.protocol.messages import MAX_SHARD_BYTES, MAX_WEIGHTS_BYTES
 
 _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready", "/openapi.json")
-_QUERY_PATH = r"/v2/models/[^/]+/infer"
+_QUERY_PATH = r"/v2/models/[^/]+(/versions/[^/]+)?/infer"
 _MAX_JSON_BYTES = 2**16
+_MAX_LIST_BYTES = 2**23  # the checksums of 100,000 shards
 _BODY_LIMITS = {
     _QUERY_PATH: MAX_QUERY_BYTES,
-    r"/v1/models/[^/]+/(weights|versions/[^/]+)": MAX_WEIGHTS_BYTES,
-    r"/v1/models/[^/]+/shards/.+": MAX_SHARD_BYTES,
+    r"/v1/models/[^/]+/weights(/[^/]+)?": MAX_WEIGHTS_BYTES,
+    r"/v1/models/[^/]+/shards/[^/]+": MAX_SHARD_BYTES,
+    r"/v1/models/[^/]+/(contents|rotation)": _MAX_LIST_BYTES,
 }
 _REACH = {
     "query": ("/v2(/.*)?", "An invitation's token can only query."),

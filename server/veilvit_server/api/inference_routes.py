@@ -1,8 +1,9 @@
 """The Open Inference Protocol, under /v2."""
 
 import asyncio
+import re
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from fastapi import APIRouter, Depends, Request, Response
@@ -13,9 +14,17 @@ from sqlalchemy import text
 from veilvit_server.api.dependencies import Name, OwnCatalogue, TheEngine
 from veilvit_server.api.monitoring import IMAGES
 from veilvit_server.serving.loaded_models import Servable
+from veilvit_server.store.files import Files, missing_files
+from veilvit_server.store.owners import note_use
 from veilvit_server.store.tables import Model, Token, Version
-from veilvit_server.store.versions import not_trained
-from veilvit_shared.errors import ForbiddenError, KeyMismatchError, RefusedError, TooLargeError
+from veilvit_server.store.versions import find_version, network_of, not_trained, versions_of
+from veilvit_shared.errors import (
+    ForbiddenError,
+    KeyMismatchError,
+    NotFoundError,
+    RefusedError,
+    TooLargeError,
+)
 from veilvit_shared.protocol import inference
 from veilvit_shared.protocol.messages import NetworkSpec, Serving
 
@@ -25,11 +34,22 @@ _QUERY_BODY = {
     "description": "An inference request of the Open Inference Protocol v2",
     "content": {"application/json": {"schema": {"type": "object"}}, "application/octet-stream": {}},
 }
+_QUERY: dict[str, Any] = {"requestBody": _QUERY_BODY}
+_NUMBER = {
+    "parameters": [
+        {"name": "number", "in": "path", "required": True, "schema": {"type": "integer"}}
+    ]
+}
 
 
-def _permitted_model(
-    name: Name, request: Request, catalogue: OwnCatalogue
-) -> tuple[Model, Version | None]:
+class Asked(NamedTuple):
+    """A model, and the version that the path names or else the served one."""
+
+    model: Model
+    version: Version | None
+
+
+def _permitted(name: Name, request: Request, catalogue: OwnCatalogue) -> Asked:
     token: Token = request.state.token
     if token.model_name not in (None, name):
         raise ForbiddenError(
@@ -40,10 +60,30 @@ def _permitted_model(
             f"This invitation's key is stale: model {name!r} was deleted or given new keys.",
             _NEW_INVITATION,
         )
-    return catalogue.served(name)
+    model, found = catalogue.served(name)
+    if (number := request.path_params.get("number")) is not None:
+        if not re.fullmatch("[1-9][0-9]{0,8}", number):
+            raise NotFoundError("A version is a whole number from 1.", "The metadata lists them.")
+        with catalogue.reading(name) as (session, model):
+            found = find_version(session, model, int(number))
+    if token.model_name:
+        note_use(catalogue.files.database, token)
+    return Asked(model, found)
 
 
-PermittedModel = Annotated[tuple[Model, Version | None], Depends(_permitted_model)]
+Permitted = Annotated[Asked, Depends(_permitted)]
+
+
+def _usable(asked: Asked, request: Request) -> Version:
+    model, found = asked
+    if found is None:
+        raise not_trained(model)
+    if found.classes > (request.state.token.classes or found.classes):
+        raise KeyMismatchError(
+            f"Model {model.name!r} has new classes, which this invitation has no names for.",
+            _NEW_INVITATION,
+        )
+    return found
 
 
 @router.get("")
@@ -58,18 +98,24 @@ async def live() -> dict[str, bool]:
 
 @router.get("/health/ready")
 def ready(request: Request) -> dict[str, bool]:
-    with request.app.state.files.database.reading() as session:
+    files: Files = request.app.state.files
+    with files.database.reading() as session:
         session.execute(text("SELECT 1"))
+    if files.all_missing:
+        raise missing_files(len(files.missing))
     return {"ready": True}
 
 
 @router.get("/models/{name}")
-async def model_metadata(permitted: PermittedModel) -> dict[str, Any]:
-    model, served = permitted
-    spec = NetworkSpec(**model.network)
+@router.get("/models/{name}/versions/{number}", openapi_extra=_NUMBER)
+def model_metadata(asked: Permitted, catalogue: OwnCatalogue) -> dict[str, Any]:
+    model, found = asked
+    spec = network_of(model, found) if found else NetworkSpec(**model.network)
+    with catalogue.files.database.reading() as session:
+        numbers = [str(each.number) for each in versions_of(session, model)]
     return {
         "name": model.name,
-        "versions": [str(served.number)] if served else [],
+        "versions": numbers,
         "platform": "veilvit",
         "inputs": [{"name": "tiles", "datatype": "UINT8", "shape": [-1, spec.tiles, spec.values]}],
         "outputs": [{"name": "logits", "datatype": "FP32", "shape": [-1, spec.classes]}],
@@ -77,28 +123,29 @@ async def model_metadata(permitted: PermittedModel) -> dict[str, Any]:
 
 
 @router.get("/models/{name}/ready")
-async def model_ready(permitted: PermittedModel) -> dict[str, Any]:
-    model, served = permitted
-    if served is None:
-        raise not_trained(model)
-    return {"name": model.name, "ready": True}
+@router.get("/models/{name}/versions/{number}/ready", openapi_extra=_NUMBER)
+def model_ready(asked: Permitted, request: Request, catalogue: OwnCatalogue) -> dict[str, Any]:
+    file = _usable(asked, request).file
+    with catalogue.files.opening(file):
+        next(catalogue.files.storage.read(file), b"")
+    return {"name": asked.model.name, "ready": True}
 
 
-@router.post("/models/{name}/infer", openapi_extra={"requestBody": _QUERY_BODY})
-async def infer(permitted: PermittedModel, request: Request, engine: TheEngine) -> Response:
-    model, served = permitted
-    if served is None:
-        raise not_trained(model)
-    spec, body = NetworkSpec(**model.network), await request.body()
+@router.post("/models/{name}/infer", openapi_extra=_QUERY)
+@router.post("/models/{name}/versions/{number}/infer", openapi_extra=_QUERY | _NUMBER)
+async def infer(asked: Permitted, request: Request, engine: TheEngine) -> Response:
+    model, served = asked.model, _usable(asked, request)
+    spec, body = network_of(model, served), await request.body()
     json_length = request.headers.get(inference.JSON_LENGTH_HEADER)
     if json_length is not None and len(json_length) <= 4:  # too little JSON to be worth a thread
         query, tiles = _read(model, spec, body, json_length)
     else:
         query, tiles = await run_in_threadpool(_read, model, spec, body, json_length)
     servable = Servable(served.file, served.int8_file, spec, Serving(**served.serving))
-    if not engine.models.peek(servable):  # here, so that it holds up no other model's queries
-        await asyncio.to_thread(engine.models.get, servable)
-    logits = await asyncio.wrap_future(engine.submit(servable, tiles))
+    with request.app.state.files.opening(served.file, served.int8_file):
+        if not engine.models.peek(servable):  # here, so that it holds up no other model's queries
+            await asyncio.to_thread(engine.models.get, servable)
+        logits = await asyncio.wrap_future(engine.submit(servable, tiles))
     IMAGES.inc(len(logits))
     body, headers = inference.encode_answer(model.name, served.number, query, logits)
     return Response(body, headers=headers)

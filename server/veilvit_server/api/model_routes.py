@@ -6,12 +6,13 @@ from typing import Annotated
 from fastapi import APIRouter, Path
 from sqlalchemy import func, select
 
-from veilvit_server.api.dependencies import Name, OwnCatalogue, TheEngine
+from veilvit_server.api.dependencies import GuardedCatalogue, Name, OwnCatalogue, TheEngine
 from veilvit_server.store.catalogue import describe
 from veilvit_server.store.files import delete_with_files
+from veilvit_server.store.jobs import queue_job
 from veilvit_server.store.owners import issue_token
 from veilvit_server.store.tables import Token
-from veilvit_server.store.versions import find_version, rotate
+from veilvit_server.store.versions import find_version, serve
 from veilvit_shared.errors import NotFoundError, QuotaError
 from veilvit_shared.protocol import messages
 
@@ -41,14 +42,17 @@ def describe_model(name: Name, catalogue: OwnCatalogue) -> messages.ModelInfo:
 def delete_model(name: Name, catalogue: OwnCatalogue, engine: TheEngine) -> None:
     with catalogue.writing(name) as (session, model):
         delete_with_files(session, model)
-    engine.models.drop_unserved(catalogue.files.database)
+    catalogue.files.clear_leftovers()
+    engine.models.drop_removed(catalogue.files.database)
 
 
 @router.post("/{name}/jobs", status_code=202)
 def start_job(
-    name: Name, request: messages.JobRequest, catalogue: OwnCatalogue
+    name: Name, request: messages.JobRequest, catalogue: GuardedCatalogue
 ) -> messages.ModelInfo:
-    return catalogue.start_job(name, request)
+    with catalogue.writing(name) as (session, model):
+        queue_job(session, model, request.recipe)
+        return describe(session, model)
 
 
 @router.post("/{name}/cancel")
@@ -61,16 +65,7 @@ def serve_version(
     name: Name, request: messages.ServeRequest, catalogue: OwnCatalogue
 ) -> messages.ModelInfo:
     with catalogue.writing(name) as (session, model):
-        model.served_version = find_version(session, model, request.version).number
-        return describe(session, model)
-
-
-@router.post("/{name}/rotation")
-def rotate_keys(
-    name: Name, request: messages.RotationRequest, catalogue: OwnCatalogue
-) -> messages.ModelInfo:
-    with catalogue.writing(name) as (session, model):
-        rotate(session, model, catalogue.find(session, request.successor))
+        serve(session, model, find_version(session, model, request.version))
         return describe(session, model)
 
 
@@ -87,6 +82,7 @@ def invite(
             owner_id=model.owner_id,
             model_id=model.id,
             model_name=name,
+            classes=model.network["classes"],
             expires=request.seconds and time.time() + request.seconds,
         )
         secret = issue_token(session, token)

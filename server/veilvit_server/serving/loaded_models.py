@@ -11,8 +11,7 @@ from sqlalchemy import select
 from veilvit_server.serving.runner import Runner
 from veilvit_server.store.database import Database
 from veilvit_server.store.storage import Storage
-from veilvit_server.store.tables import Model, Version
-from veilvit_shared.errors import BusyError
+from veilvit_server.store.tables import Version
 from veilvit_shared.nn.architectures import build_network, weights_bytes
 from veilvit_shared.nn.hardware import Hardware
 from veilvit_shared.nn.network import Weights
@@ -58,10 +57,9 @@ class LoadedModels:
             # Its OpenMP threads end with it. Left idle, they would slow the engine's.
             return self.peek(model) or loader.submit(self._load, model).result()
 
-    def drop_unserved(self, database: Database) -> None:
-        served = select(Version.file).join(Model).where(Version.number == Model.served_version)
+    def drop_removed(self, database: Database) -> None:
         with database.reading() as session:
-            files = set(session.scalars(served))
+            files = set(session.scalars(select(Version.file)))
         with self._lock:
             for file in self._loaded.keys() - files:
                 del self._loaded[file]
@@ -73,12 +71,9 @@ class LoadedModels:
         with self._lock:
             while self._loaded and size + self.size > self._budget:
                 self._loaded.popitem(last=False)
-        try:
-            network = build_network(model.spec, load_weights(self._storage, model.file))
-            usable = self._hardware.int8 and model.int8_file
-            int8 = load_weights(self._storage, usable) if usable else {}
-        except FileNotFoundError:
-            raise BusyError("The model has just been replaced.", "Try again.") from None
+        network = build_network(model.spec, load_weights(self._storage, model.file))
+        usable = self._hardware.int8 and model.int8_file
+        int8 = load_weights(self._storage, usable) if usable else {}
         runner = Runner(network, int8, model.serving, self._hardware)
         with self._lock:
             self._loaded[model.file] = runner, size

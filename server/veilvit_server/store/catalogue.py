@@ -1,21 +1,22 @@
 """One owner's models. Every lookup goes through here, so an owner never reaches another's."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from sqlalchemy import bindparam, delete, func, select
+from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session
 
 from veilvit_server.settings import MIB, Settings
 from veilvit_server.store.files import Files
-from veilvit_server.store.jobs import active_job, end_job, note
+from veilvit_server.store.jobs import active_job, end_job
 from veilvit_server.store.tables import Job, Model, Shard, Version
+from veilvit_server.store.versions import versions_of
 from veilvit_shared import errors
 from veilvit_shared.nn.architectures import weights_bytes
 from veilvit_shared.protocol import messages
 
-_JOB_FIELDS = ("state", "progress", "hardware", "error", "events")
+_JOB_FIELDS = ("state", "revision", "progress", "hardware", "error", "events")
 _WITH_SERVED_VERSION = (
     select(Model, Version)
     .outerjoin(Version, (Version.model_id == Model.id) & (Version.number == Model.served_version))
@@ -23,9 +24,30 @@ _WITH_SERVED_VERSION = (
 )
 
 
+class Expected(NamedTuple):
+    """The key and the revision that a request was made for, where it names them."""
+
+    key_id: str | None = None
+    revision: int | None = None
+
+    def check(self, model: Model) -> None:
+        if self.key_id not in (None, model.key_id):
+            raise errors.KeyMismatchError(
+                f"Key mismatch: model {model.name!r} has other keys than this request was made "
+                "for. It was rotated or made anew meanwhile.",
+                "Bring its keys from the machine where that was done, and try again.",
+            )
+        if self.revision not in (None, model.revision):
+            raise errors.RevisionError(
+                f"The photos of model {model.name!r} have changed since this request was made.",
+                "Try again.",
+            )
+
+
 class Catalogue:
-    def __init__(self, files: Files, settings: Settings, owner_id: str) -> None:
-        self.files, self._settings, self._owner_id = files, settings, owner_id
+    def __init__(self, files: Files, settings: Settings, owner_id: str, expected: Expected) -> None:
+        self.files, self.settings, self.expected = files, settings, expected
+        self._owner_id = owner_id
 
     @contextmanager
     def reading(self, name: str) -> Iterator[tuple[Session, Model]]:
@@ -46,15 +68,11 @@ class Catalogue:
 
     def create(self, name: str, request: messages.ModelRequest) -> messages.ModelInfo:
         """Register a model. Repeating the request changes nothing, so an upload can resume."""
-        if weights_bytes(request.network) > self._settings.largest_model_mb * MIB:
-            raise errors.TooLargeError(
-                f"This server takes models of up to {self._settings.largest_model_mb:,} MiB.",
-                "Choose a smaller backbone.",
-            )
+        self.check_size(request.network)
         with self.files.database.writing() as session:
             mine = {model.name: model for model in self._all(session)}
             if name not in mine:
-                if len(mine) >= self._settings.owner_models:
+                if len(mine) >= self.settings.owner_models:
                     raise errors.QuotaError(
                         f"You have {len(mine)} models, which is the limit.", "Delete one first."
                     )
@@ -68,35 +86,16 @@ class Catalogue:
                 )
             return describe(session, mine[name])
 
+    def check_size(self, network: messages.NetworkSpec) -> None:
+        if weights_bytes(network) > self.settings.largest_model_mb * MIB:
+            raise errors.TooLargeError(
+                f"This server takes models of up to {self.settings.largest_model_mb:,} MiB.",
+                "Choose a smaller backbone.",
+            )
+
     def describe_all(self) -> list[messages.ModelInfo]:
         with self.files.database.reading() as session:
             return [describe(session, model) for model in self._all(session)]
-
-    def start_job(self, name: str, request: messages.JobRequest) -> messages.ModelInfo:
-        """Repeating the request while its job is active changes nothing."""
-        with self.writing(name) as (session, model):
-            if job := active_job(session, model.id):
-                if messages.JobRequest(**job.request) == request:
-                    return describe(session, model)
-                raise errors.ConflictError(
-                    f"Model {name!r} is already training.", "Wait for it, or cancel it."
-                )
-            stored = shard_numbers(session, model)
-            whole = all(set(range(n)) <= set(stored[split]) for split, n in request.shards.items())
-            if not (whole and model.base_file):
-                raise errors.ConflictError(
-                    f"The upload of model {name!r} is not complete.",
-                    "Send its weights and every shard first.",
-                )
-            if request.recipe.frozen_blocks >= messages.NetworkSpec(**model.network).depth:
-                raise errors.RefusedError("The recipe freezes every layer.", "Leave one to train.")
-            if request.recipe.answer_in_sets and messages.NetworkSpec(**model.network).ordered:
-                raise errors.RefusedError("Tiles in order can't be read in sets.", "Read them all.")
-            session.execute(delete(Job).filter_by(model_id=model.id))
-            session.add(job := Job(model_id=model.id, request=request.model_dump(), events=[]))
-            note(job, "Queued")
-            model.touched = time.time()
-            return describe(session, model)
 
     def cancel_job(self, name: str) -> messages.ModelInfo:
         with self.writing(name) as (session, model):
@@ -118,26 +117,20 @@ class Catalogue:
             raise errors.NotFoundError(
                 f"The server has no model {name!r}.", "Check the name against your models."
             )
+        self.expected.check(row[0])
         return row[0], row[1]
-
-
-def shard_numbers(session: Session, model: Model) -> dict[messages.Split, list[int]]:
-    numbers = select(Shard.number).filter_by(model_id=model.id).order_by(Shard.number)
-    return {
-        split: list(session.scalars(numbers.filter_by(split=split))) for split in messages.SPLITS
-    }
 
 
 def describe(session: Session, model: Model) -> messages.ModelInfo:
     job = session.scalar(select(Job).filter_by(model_id=model.id))
-    versions = session.scalars(
-        select(Version).filter_by(model_id=model.id).order_by(Version.number)
-    )
+    versions = versions_of(session, model)
     images = select(func.sum(Shard.images)).where(Shard.model_id == model.id)
     return messages.ModelInfo(
         name=model.name,
         key_id=model.key_id,
+        revision=model.revision,
         network=model.network,
+        added_classes=model.added_classes,
         has_weights=model.base_file is not None,
         versions=[
             messages.VersionInfo.model_validate(row, from_attributes=True) for row in versions

@@ -6,15 +6,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sqlalchemy import delete, func, or_, select, update
+from sqlalchemy import delete, func, select, update
 from sqlalchemy.orm import Session
 
 from veilvit_server.settings import MIB, Settings
 from veilvit_server.store.database import Database
 from veilvit_server.store.storage import open_storage
 from veilvit_server.store.tables import File, Model
-from veilvit_shared.errors import NotFoundError, QuotaError
+from veilvit_shared.errors import (
+    BusyError,
+    MissingFileError,
+    NotFoundError,
+    QuotaError,
+    RevisionError,
+)
 
+FROM_A_BACKUP = "backup"  # the source of a file whose model is yet to be restored
 _RESERVED_SECONDS = 24 * 3600
 _FILES_AT_A_TIME = 500
 _DISCARDED = "discarded"
@@ -25,8 +32,12 @@ class Files:
     def __init__(self, database: Database, settings: Settings) -> None:
         self.database, self.storage = database, open_storage(settings)
         self._quota = settings.owner_storage_mb * MIB
+        self.missing: set[str] = set()  # as of the last `reconcile`
+        self.all_missing = False
 
-    def reserve(self, model_id: str, size: int, *, within_quota: bool) -> str:
+    def reserve(
+        self, model_id: str, size: int, *, within_quota: bool, sha256: str | None = None
+    ) -> str:
         """A name for a new file. Unless it is kept in time, it will be removed."""
         with self.database.writing() as session:
             model = session.get(Model, model_id)
@@ -40,8 +51,8 @@ class Files:
                     "Delete a model, or ask the operator to raise VEILVIT_OWNER_STORAGE_MB.",
                 )
             model.touched = time.time()
-            file = File(model_id=model_id, size=size, remove_after=time.time() + _RESERVED_SECONDS)
-            session.add(file)
+            due = time.time() + _RESERVED_SECONDS
+            session.add(file := File(model_id=model_id, size=size, sha256=sha256, remove_after=due))
             session.flush()
             return file.id
 
@@ -64,9 +75,9 @@ class Files:
             with self.writing() as session:
                 for file in sources:
                     row = session.get(File, file)
-                    if row is None or row.model_id is None:
+                    if row is None or row.model_id is None or row.remove_after == 0:
                         self.storage.remove(*sources)
-                        raise NotFoundError("The model was deleted meanwhile.")
+                        raise RevisionError("The model was changed or deleted meanwhile.")
                     row.remove_after = None
                 yield session
         except BaseException:
@@ -77,15 +88,52 @@ class Files:
     def release(self, file: str) -> None:
         """End a reservation now, unless its file was kept."""
         with self.writing() as session:
-            if (row := session.get(File, file)) and row.remove_after is not None:
+            if (row := session.get(File, file)) and row.remove_after and row.images is None:
                 discard(session, file)
 
     def purge(self) -> None:
         """Remove the files that are overdue, or whose model is gone."""
-        due = or_(File.model_id.is_(None), File.remove_after < time.time())
+        orphaned = File.model_id.is_(None) & File.source.is_distinct_from(FROM_A_BACKUP)
+        due = orphaned | (File.remove_after < time.time())
         with self.database.reading() as session:
             files = list(session.scalars(select(File.id).where(due)))
         self._remove(files)
+
+    def reconcile(self) -> None:
+        """Remove the files that the database does not know, and note those that are missing."""
+        kept = select(File.id).where(File.remove_after.is_(None), File.model_id.is_not(None))
+        with self.database.reading() as session:
+            kept_before = set(session.scalars(kept))
+        stored = self.storage.names()
+        with self.database.reading() as session:
+            known = set(session.scalars(select(File.id)))
+            needed = kept_before & set(session.scalars(kept))
+        self.missing = needed - stored
+        self.all_missing = bool(needed) and self.missing == needed
+        if self.missing:
+            _log.error("%s", missing_files(len(self.missing)))
+        # If all are missing, this is likely another server's storage.
+        if (unknown := stored - known) and not self.all_missing:
+            _log.warning("Removing %d files that the database does not know", len(unknown))
+            self.storage.remove(*unknown)
+
+    def clear_leftovers(self) -> None:
+        """All that a killed process or a restored database may have left of erased photos."""
+        self.storage.sweep()
+        self.purge()
+        self.reconcile()
+
+    @contextmanager
+    def opening(self, *files: str | None) -> Iterator[None]:
+        """Explains a FileNotFoundError: one of these files has just been replaced, or is lost."""
+        try:
+            yield
+        except FileNotFoundError:
+            with self.database.reading() as session:
+                rows = [session.get(File, file) for file in files if file]
+            if all(row and row.model_id and row.remove_after != 0 for row in rows):
+                raise missing_files() from None
+            raise BusyError("The model has just been changed.", "Try again.") from None
 
     def _remove(self, files: list[str]) -> None:
         for start in range(0, len(files), _FILES_AT_A_TIME):
@@ -93,6 +141,14 @@ class Files:
             self.storage.remove(*some)
             with self.database.writing() as session:
                 session.execute(delete(File).where(File.id.in_(some)))
+
+
+def missing_files(count: int | None = None) -> MissingFileError:
+    which = f"{count} of the files" if count else "a file of this model"
+    return MissingFileError(
+        f"The server's storage lacks {which} that its database names.",
+        "Its operator must restore the files together with the database, from one backup.",
+    )
 
 
 def discard(session: Session, file: str | None) -> None:

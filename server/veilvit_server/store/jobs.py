@@ -3,12 +3,14 @@
 import time
 from pathlib import Path
 
-from sqlalchemy import func, select
+from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
 from veilvit_server.settings import Settings
 from veilvit_server.store.files import Files, discard
 from veilvit_server.store.tables import Job, Model, Shard, Version, new_id
+from veilvit_server.store.versions import network_of, remove_version, serve, versions_of
+from veilvit_shared.errors import ConflictError, RefusedError
 from veilvit_shared.protocol import messages
 
 MAX_DEATHS = 3
@@ -16,6 +18,15 @@ MAX_DEATHS = 3
 
 class LeaseLostError(Exception):
     """The job was cancelled, deleted or given to another trainer."""
+
+
+class Served(messages.Message):
+    """The version that a new one is compared with."""
+
+    number: int
+    file: str
+    network: messages.NetworkSpec
+    serving: messages.Serving
 
 
 class Lease(messages.Message):
@@ -33,6 +44,33 @@ def active_job(session: Session, model_id: str) -> Job | None:
     return session.scalar(
         select(Job).where(Job.model_id == model_id, Job.state.in_(messages.ACTIVE_STATES))
     )
+
+
+def queue_job(session: Session, model: Model, recipe: messages.Recipe) -> None:
+    """Repeating it while its job is active changes nothing."""
+    if job := active_job(session, model.id):
+        if messages.Recipe(**job.request["recipe"]) == recipe:
+            return
+        raise ConflictError(
+            f"Model {model.name!r} is already training.", "Wait for it, or cancel it."
+        )
+    count = select(func.count()).where(Shard.model_id == model.id)
+    shards = {split: session.scalar(count.where(Shard.split == split)) for split in messages.SPLITS}
+    if not (model.base_file and all(shards.values())):
+        raise ConflictError(
+            f"The upload of model {model.name!r} is not complete.",
+            "Send its weights, and photos for training and for validation.",
+        )
+    network = messages.NetworkSpec(**model.network)
+    if recipe.frozen_blocks >= network.depth:
+        raise RefusedError("The recipe freezes every layer.", "Leave one to train.")
+    if recipe.answer_in_sets and network.ordered:
+        raise RefusedError("Tiles in order can't be read in sets.", "Read them all.")
+    session.execute(delete(Job).filter_by(model_id=model.id))
+    request = {"recipe": recipe.model_dump(), "shards": shards}
+    session.add(job := Job(model_id=model.id, request=request, revision=model.revision, events=[]))
+    note(job, "Queued")
+    model.touched = time.time()
 
 
 def note(job: Job, text: str) -> None:
@@ -90,6 +128,19 @@ class JobQueue:
                 },
             )
 
+    def served(self, lease: Lease) -> Served | None:
+        with self._database.reading() as session:
+            model = session.get_one(Model, _held(session, lease).model_id)
+            found = select(Version).filter_by(model_id=model.id, number=model.served_version)
+            if (version := session.scalar(found)) is None:
+                return None
+            return Served(
+                number=version.number,
+                file=version.file,
+                network=network_of(model, version),
+                serving=version.serving,
+            )
+
     def renew(self, lease: Lease, progress: messages.Progress | None) -> None:
         with self._database.writing() as session:
             job = _held(session, lease)
@@ -123,34 +174,39 @@ class JobQueue:
         progress: messages.Progress,
         serving: messages.Serving,
         images: int,
+        comparison: messages.Comparison | None = None,
     ) -> None:
-        """Add a version, serve it and finish the job, all in one step."""
+        """Add a version, serve it unless it is clearly worse, and finish the job, in one step."""
         sources = {self._reserve(lease, path): path for path in (weights, int8) if path}
         file, int8_file, *_ = *sources, None
         with self._files.keeping(sources) as session:
             job = _held(session, lease)
             model = session.get_one(Model, lease.model_id)
-            newest = select(func.max(Version.number)).where(Version.model_id == model.id)
-            number = (session.scalar(newest) or 0) + 1
+            newest_first = versions_of(session, model)[::-1]
             # The version served until now stays, for queries on their way and for a rollback.
-            others = select(Version).filter_by(model_id=model.id).order_by(Version.number.desc())
-            for old in session.scalars(others.offset(self._settings.kept_versions - 1)).all():
+            for old in newest_first[self._settings.kept_versions - 1 :]:
                 if old.number != model.served_version:
-                    discard(session, old.file)
-                    discard(session, old.int8_file)
-                    session.delete(old)
+                    remove_version(session, old)
             version = Version(
                 model_id=model.id,
-                number=number,
+                number=newest_first[0].number + 1 if newest_first else 1,
                 file=file,
                 int8_file=int8_file,
                 images=images,
+                revision=model.revision,
+                classes=lease.network.classes,
                 validation_accuracy=progress.best and progress.best.validation_accuracy,
                 serving=serving.model_dump(),
+                comparison=comparison and comparison.model_dump(),
             )
             session.add(version)
-            model.served_version, job.progress = number, progress.model_dump()
-            end_job(session, job, "succeeded", f"Published as version {number} ({serving})")
+            if comparison and comparison.clearly_worse:
+                outcome = f"Kept as version {version.number}, but not served: it is clearly worse"
+            else:
+                outcome = f"Published as version {version.number} ({serving})"
+                serve(session, model, version)
+            job.progress = progress.model_dump()
+            end_job(session, job, "succeeded", outcome)
 
     def _reserve(self, lease: Lease, source: Path) -> str:
         return self._files.reserve(lease.model_id, source.stat().st_size, within_quota=False)

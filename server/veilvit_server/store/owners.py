@@ -3,12 +3,15 @@
 import hashlib
 import secrets
 import time
+from contextlib import suppress
 
-from sqlalchemy import bindparam, delete, func, select
+from sqlalchemy import bindparam, delete, func, select, update
+from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
 from veilvit_server.settings import Settings
 from veilvit_server.store.database import Database
+from veilvit_server.store.storage import open_storage
 from veilvit_server.store.tables import File, Model, Owner, Token
 from veilvit_shared.errors import InputError, TokenError
 from veilvit_shared.files import replace_private
@@ -22,7 +25,23 @@ def set_up(database: Database, settings: Settings) -> None:
     """At the very first start, add the first owner and write their token to a file."""
     with database.writing() as session:
         if session.scalar(select(Owner).limit(1)) is None:
-            replace_private(settings.owner_token_file, f"{_add(session, FIRST_OWNER)}\n".encode())
+            if open_storage(settings).names():  # the janitor would take them for leftovers
+                raise InputError(
+                    "The database is new, but the storage already holds a server's files.",
+                    "Point the server at their database, or at an empty folder or bucket.",
+                )
+            write_first_token(_add(session, FIRST_OWNER), settings)
+
+
+def write_first_token(token: str, settings: Settings) -> None:
+    replace_private(settings.owner_token_file, f"{token}\n".encode())
+
+
+def drop_dead_token_file(database: Database, settings: Settings) -> None:
+    try:
+        authenticate(database, f"Bearer {settings.owner_token_file.read_text()}")
+    except (TokenError, FileNotFoundError):
+        settings.owner_token_file.unlink(missing_ok=True)
 
 
 def add(database: Database, name: str) -> str:
@@ -44,6 +63,11 @@ def remove(database: Database, name: str) -> None:
         raise InputError("The first owner can't be removed.", "`reset-token` locks them out.")
     with database.writing() as session:
         session.delete(_find(session, name))
+
+
+def names(database: Database) -> list[str]:
+    with database.reading() as session:
+        return list(session.scalars(select(Owner.name).order_by(Owner.name)))
 
 
 def usage(database: Database) -> list[tuple[str, int, int]]:
@@ -94,6 +118,13 @@ def authenticate(database: Database, authorization: str) -> Token:
     if token.expires is not None and token.expires < time.time():
         raise TokenError("This invitation has expired.", "Ask the owner for a new one.")
     return token
+
+
+def note_use(database: Database, token: Token) -> None:
+    """To the minute, so that few queries wait for a write. A full disk must not stop them."""
+    if (token.last_used or 0) < (now := time.time()) - 60:
+        with suppress(OperationalError), database.writing() as session:
+            session.execute(update(Token).filter_by(id=token.id).values(last_used=now))
 
 
 def _digest(secret: str) -> str:

@@ -1,23 +1,29 @@
-"""Shards of encrypted images: checked as they arrive, and joined on disk for training."""
+"""Shards of encrypted images: checked as they arrive, edited, and joined for training."""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load
+from safetensors.numpy import load, save
 
 from veilvit_shared.errors import RefusedError
-from veilvit_shared.protocol.messages import NetworkSpec
+from veilvit_shared.protocol.messages import MAX_CLASSES, MAX_SHARD_IMAGES, NetworkSpec
 from veilvit_shared.training.examples import Examples, RowFile
 
 
-def count_images(spec: NetworkSpec, shard: Path) -> int:
-    """How many images a shard holds. One that this network can't learn from is refused."""
+class Counts(NamedTuple):
+    images: int
+    classes: int
+
+
+def check_shard(spec: NetworkSpec, shard: Path) -> Counts:
+    """One that this network can't learn from is refused. Its labels may be of classes to come."""
     wrong_form = RefusedError(
         f"A shard must be safetensors with only 'tiles', U8 of shape [n, {spec.tiles}, "
-        f"{spec.values}], and 'labels', I64 of shape [n], from 0 to {spec.classes - 1}."
+        f"{spec.values}], and 'labels', I64 of shape [n], from 0 to {MAX_CLASSES - 1}. "
+        f"n is at most {MAX_SHARD_IMAGES}."
     )
     try:
         with safe_open(shard, framework="numpy") as file:
@@ -32,9 +38,22 @@ def count_images(spec: NetworkSpec, shard: Path) -> int:
             numbers = file.get_tensor("labels")
     except SafetensorError:
         raise wrong_form from None
-    if not (len(numbers) and numbers.min() >= 0 and numbers.max() < spec.classes):
+    if not (
+        0 < len(numbers) <= MAX_SHARD_IMAGES and 0 <= min(numbers) <= max(numbers) < MAX_CLASSES
+    ):
         raise wrong_form
-    return len(numbers)
+    return Counts(len(numbers), int(numbers.max()) + 1)
+
+
+def edited(shard: bytes, checksum: str, labels: list[int | None]) -> bytes:
+    """It names the `checksum` of its source, so that edits of two shards never come out alike."""
+    tiles, rows = load(shard)["tiles"], [n for n, label in enumerate(labels) if label is not None]
+    if len(labels) != len(tiles) or not rows:
+        raise RefusedError(
+            f"This shard has {len(tiles)} images.", "Give each a label or null, and keep some."
+        )
+    kept = np.array([labels[n] for n in rows], np.int64)
+    return save({"tiles": tiles[rows], "labels": kept}, {"source": checksum})
 
 
 def join(shards: Iterable[bytes], file: IO[bytes], spec: NetworkSpec) -> Examples:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
@@ -21,14 +22,17 @@ _CHUNK_BYTES = 2**20
 class Storage(ABC):
     def __init__(self, data: Path) -> None:
         self.scratch = data / "scratch"
-        self.scratch.mkdir(exist_ok=True)
 
     @abstractmethod
     def put(self, file: str, source: Path) -> None:
         """`source` must be a scratch file, and is used up."""
 
     @abstractmethod
-    def read(self, file: str) -> Iterator[bytes]: ...
+    def read(self, file: str) -> Iterator[bytes]:
+        """A file that is not there raises FileNotFoundError, at the first chunk or before."""
+
+    @abstractmethod
+    def names(self) -> set[str]: ...
 
     @abstractmethod
     def local(self, file: str) -> AbstractContextManager[Path]:
@@ -61,7 +65,6 @@ class Folder(Storage):
     def __init__(self, data: Path) -> None:
         super().__init__(data)
         self._root = data / "files"
-        self._root.mkdir(exist_ok=True)
 
     def put(self, file: str, source: Path) -> None:
         _sync(source)
@@ -72,6 +75,9 @@ class Folder(Storage):
         with (self._root / _name(file)).open("rb") as opened:
             while chunk := opened.read(_CHUNK_BYTES):
                 yield chunk
+
+    def names(self) -> set[str]:
+        return {path.stem for path in self._root.glob(_name("*"))}
 
     def local(self, file: str) -> AbstractContextManager[Path]:
         return nullcontext(self._root / _name(file))
@@ -97,6 +103,13 @@ class Bucket(Storage):
         stream = obstore.get(self._store, _name(file)).stream(min_chunk_size=_CHUNK_BYTES)
         return (bytes(chunk) for chunk in stream)
 
+    def names(self) -> set[str]:
+        # A bucket may hold other things too, so only names of our own making count.
+        paths = (
+            each["path"] for page in obstore.list(self._store, chunk_size=1000) for each in page
+        )
+        return {path[:32] for path in paths if re.fullmatch(_name("[0-9a-f]{32}"), path)}
+
     @contextmanager
     def local(self, file: str) -> Iterator[Path]:
         with self.scratch_file() as path:
@@ -111,6 +124,8 @@ class Bucket(Storage):
 
 def open_storage(settings: Settings) -> Storage:
     url = settings.files_url
+    for folder in ("scratch",) if url else ("scratch", "files"):
+        (settings.data / folder).mkdir(exist_ok=True)
     return Bucket(settings.data, url) if url else Folder(settings.data)
 
 

@@ -42,7 +42,10 @@ class Model(Row):
     owner_id: Mapped[str] = mapped_column(ForeignKey("owners.id", ondelete="CASCADE"))
     name: Mapped[str]
     key_id: Mapped[str]
+    revision: Mapped[int] = mapped_column(default=0)
     network: Mapped[dict[str, Any]] = mapped_column(JSON)
+    # A random id for each, so that two owners' homes can't mean two classes by one number.
+    added_classes: Mapped[list[str]] = mapped_column(JSON, default=list)
     touched: Mapped[float] = mapped_column(default=time.time)
     base_file: Mapped[str | None]
     served_version: Mapped[int | None]
@@ -58,12 +61,15 @@ class Token(Row):
     model_name: Mapped[str | None]
     model_id: Mapped[str | None] = mapped_column(ForeignKey("models.id", ondelete="SET NULL"))
     expires: Mapped[float | None]
+    classes: Mapped[int | None]  # how many its invitation has names for
+    last_used: Mapped[float | None]
 
 
 class File(Row):
     """A stored file, named by its id. Its row comes before it and goes after it.
 
-    So a process that is killed never leaves a file that nobody knows of.
+    So a process that is killed never leaves a file that nobody knows of. An upload is staged
+    from when it has `images` until its model holds it, which ends `remove_after`.
     """
 
     __tablename__ = "files"
@@ -72,6 +78,9 @@ class File(Row):
     )
     size: Mapped[int] = mapped_column(BigInteger)
     sha256: Mapped[str | None]
+    images: Mapped[int | None]  # 0 for weights
+    classes: Mapped[int | None]  # the least that a shard's labels need, or those of weights
+    source: Mapped[str | None]  # the checksum of the shard that this one is an edit of
     remove_after: Mapped[float | None]
 
 
@@ -83,6 +92,7 @@ class Shard(Row):
     number: Mapped[int]
     images: Mapped[int]
     file: Mapped[str]
+    since: Mapped[int] = mapped_column(default=0)  # the revision at which its photos came
 
 
 class Version(Row):
@@ -95,6 +105,11 @@ class Version(Row):
     images: Mapped[int] = mapped_column(BigInteger, default=0)
     validation_accuracy: Mapped[float | None]
     serving: Mapped[dict[str, Any]] = mapped_column(JSON, default=dict)
+    revision: Mapped[int] = mapped_column(default=0)
+    classes: Mapped[int]
+    comparison: Mapped[dict[str, Any] | None] = mapped_column(JSON)
+    learned_from_removed: Mapped[bool] = mapped_column(default=False)
+    to_erase: Mapped[bool] = mapped_column(default=False)
 
 
 class Job(Row):
@@ -102,6 +117,7 @@ class Job(Row):
     model_id: Mapped[str] = mapped_column(ForeignKey("models.id", ondelete="CASCADE"), index=True)
     state: Mapped[str] = mapped_column(default="queued", index=True)
     request: Mapped[dict[str, Any]] = mapped_column(JSON)
+    revision: Mapped[int | None]
     progress: Mapped[dict[str, Any]] = mapped_column(JSON, default=dict)
     events: Mapped[list[dict[str, Any]]] = mapped_column(JSON, default=list)
     lease: Mapped[str | None]  # new for each trainer that takes the job

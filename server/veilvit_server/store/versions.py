@@ -1,11 +1,10 @@
-"""A model's trained versions, and moving them all to new keys."""
+"""A model's trained versions: which are kept, which is served, and which are erased."""
 
-from sqlalchemy import select, update
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from veilvit_server.store.files import discard
-from veilvit_server.store.jobs import active_job
-from veilvit_server.store.tables import File, Model, Shard, Token, Version
+from veilvit_server.store.tables import Model, Version
 from veilvit_shared.errors import ConflictError, NotFoundError
 from veilvit_shared.protocol.messages import NetworkSpec
 
@@ -28,32 +27,27 @@ def find_version(session: Session, model: Model, number: int | None) -> Version:
     return version
 
 
-def rotate(session: Session, model: Model, successor: Model) -> None:
-    """Take over the key and files of a copy under new keys. Old invitations become stale."""
-    old, new = _contents(session, model), _contents(session, successor)
-    if active_job(session, model.id):
-        raise ConflictError(f"Model {model.name!r} is training.", "Wait for it, or cancel it.")
-    is_copy = (
-        NetworkSpec(**model.network) == NetworkSpec(**successor.network)
-        and old.keys() == new.keys()
+def versions_of(session: Session, model: Model) -> list[Version]:
+    """Oldest first."""
+    return list(
+        session.scalars(select(Version).filter_by(model_id=model.id).order_by(Version.number))
     )
-    if not (is_copy and successor.base_file and model.key_id != successor.key_id):
-        raise ConflictError(
-            f"Model {successor.name!r} is not a whole copy of {model.name!r} under new keys.",
-            "Send the rest of the copy, and rotate again.",
-        )
-    for place, row in old.items():
-        discard(session, row.file)
-        row.file = new[place].file
-    discard(session, model.base_file)
-    model.base_file, model.key_id = successor.base_file, successor.key_id
-    session.execute(update(File).filter_by(model_id=successor.id).values(model_id=model.id))
-    session.execute(update(Token).filter_by(model_id=model.id).values(model_id=None))
-    session.delete(successor)
 
 
-def _contents(session: Session, model: Model) -> dict[tuple[str, int], Shard | Version]:
-    shards = session.scalars(select(Shard).filter_by(model_id=model.id))
-    contents: dict[tuple[str, int], Shard | Version] = {(s.split, s.number): s for s in shards}
-    versions = session.scalars(select(Version).filter_by(model_id=model.id))
-    return contents | {("version", version.number): version for version in versions}
+def network_of(model: Model, version: Version) -> NetworkSpec:
+    return NetworkSpec(**model.network | {"classes": version.classes})
+
+
+def serve(session: Session, model: Model, version: Version) -> None:
+    """The versions that are to be erased go as soon as another answers in their place."""
+    model.served_version = version.number
+    if not version.to_erase:
+        for other in versions_of(session, model):
+            if other.to_erase:
+                remove_version(session, other)
+
+
+def remove_version(session: Session, version: Version) -> None:
+    discard(session, version.file)
+    discard(session, version.int8_file)
+    session.delete(version)

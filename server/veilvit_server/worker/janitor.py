@@ -1,11 +1,13 @@
 """Clearing what was abandoned, or left behind by a process that was killed."""
 
+import itertools
 import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from obstore.exceptions import BaseError as BucketError
 from sqlalchemy import delete, exists
 
 from veilvit_server.serving.loaded_models import LoadedModels
@@ -14,6 +16,7 @@ from veilvit_server.store.files import Files
 from veilvit_server.store.tables import Job, Model, Token
 
 _ROUND_SECONDS = 30
+_ROUNDS_A_LISTING = 10  # since each listing of a bucket is billed
 _DEAD_TOKEN_SECONDS = 30 * 24 * 3600  # until then, its holder is told that it has expired
 _log = logging.getLogger("veilvit.server")
 
@@ -23,14 +26,19 @@ def keeping_tidy(files: Files, models: LoadedModels, settings: Settings) -> Iter
     stopping, pause = threading.Event(), min(_ROUND_SECONDS, 3600 * settings.abandon_hours)
 
     def work() -> None:
-        while not stopping.is_set():
+        for turn in itertools.count(1):
             try:
+                if files.missing or turn % _ROUNDS_A_LISTING == 0:
+                    files.reconcile()
                 tidy(files, settings)
-                models.drop_unserved(files.database)
+                models.drop_removed(files.database)
             except Exception:
                 _log.exception("Can't tidy up")
-            stopping.wait(pause)
+            if stopping.wait(pause):
+                return
 
+    with suppress(BucketError):  # the next listing will tell
+        files.reconcile()
     threading.Thread(target=work, daemon=True).start()
     try:
         yield

@@ -19,20 +19,24 @@ from veilvit_server.serving.loaded_models import load_weights
 from veilvit_server.settings import Settings
 from veilvit_server.store import shards
 from veilvit_server.store.database import Database
-from veilvit_server.store.files import Files
+from veilvit_server.store.files import Files, missing_files
 from veilvit_server.store.jobs import JobQueue, Lease, LeaseLostError
 from veilvit_server.store.storage import Storage
-from veilvit_shared.errors import NotFoundError, TrainingError
+from veilvit_server.worker.comparison import compare, right_answers
+from veilvit_shared.errors import NotFoundError, RevisionError, TrainingError
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.nn.int8 import quantise
-from veilvit_shared.nn.network import Weights
-from veilvit_shared.protocol.messages import SPLITS, Progress
+from veilvit_shared.nn.network import TileNetwork, Weights
+from veilvit_shared.protocol.messages import SPLITS, Comparison, Progress, Serving
 from veilvit_shared.training.distributed import ProcessGroup
+from veilvit_shared.training.examples import Examples
 from veilvit_shared.training.loop import Callback, FineTuning, StoppedError
 
 _POLL_SECONDS = 0.2
 _OUTAGES = (OperationalError, BucketError)
+_WITHDRAWN = (LeaseLostError, NotFoundError, RevisionError)
+_NEVER = -1000  # a logit
 _log = logging.getLogger("veilvit.trainer")
 
 
@@ -72,7 +76,7 @@ class Trainer:
                 self._queue, lease, self._storage, self._settings, self._group
             ) as callback:
                 self._train(lease, callback)
-        except (StoppedError, LeaseLostError, NotFoundError):
+        except (StoppedError, *_WITHDRAWN):
             _log.info("Job withdrawn", extra=about)
         except KeyboardInterrupt:
             if (
@@ -104,7 +108,9 @@ class Trainer:
                 )
                 for split in SPLITS
             )
-            network = build_network(lease.network, load_weights(storage, lease.base_file))
+            network = build_network(lease.network)
+            # Classes may have been added since the upload.
+            network.take(load_weights(storage, lease.base_file) | network.blank_head())
             recipe = lease.request.recipe
             sample = train.calibration_sample()
             stem = quantise(network, sample, recipe.frozen_blocks) if hardware.int8 else {}
@@ -123,13 +129,38 @@ class Trainer:
                 recipe.tile_keep,
                 network.set_size(recipe),
             )
+            _rule_out_empty_classes(network, train, validation)
+            comparison = self._compare(lease, network, serving, validation)
         if "int8" not in serving.fastest:
             int8 = {}
         with storage.scratch_file() as path, storage.scratch_file() as int8_path:
             save_file(network.state_dict(), path)
             save_file(int8, int8_path)
             images = len(train.labels) + len(validation.labels)
-            self._queue.publish(lease, path, int8_path if int8 else None, progress, serving, images)
+            files_made = (path, int8_path if int8 else None)
+            self._queue.publish(lease, *files_made, progress, serving, images, comparison)
+
+    def _compare(
+        self, lease: Lease, network: TileNetwork, serving: Serving, validation: Examples
+    ) -> Comparison | None:
+        if (served := self._queue.served(lease)) is None:
+            return None
+        try:
+            earlier = build_network(served.network, load_weights(self._storage, served.file))
+        except FileNotFoundError:  # then any version is better
+            return None
+        return compare(
+            served.number,
+            right_answers(earlier, served.serving.set_size, validation, self._hardware),
+            right_answers(network, serving.set_size, validation, self._hardware),
+        )
+
+
+def _rule_out_empty_classes(network: TileNetwork, *splits: Examples) -> None:
+    """A class keeps its number when its last photo goes, and must then never be the answer."""
+    seen = {label for examples in splits for label in examples.labels.tolist()}
+    empty = [label for label in range(network.spec.classes) if label not in seen]
+    network.head.weight.data[empty], network.head.bias.data[empty] = 0, _NEVER
 
 
 class _JobCallback(Callback):
@@ -176,7 +207,7 @@ class _JobCallback(Callback):
             with self._storage.scratch_file() as path:
                 save_file(checkpoint, path)
                 self._queue.save_checkpoint(self._lease, path)
-        except (LeaseLostError, NotFoundError):
+        except _WITHDRAWN:
             self._ended.set()  # so that a group stops together
         except _OUTAGES as error:
             _log.warning("Can't save a checkpoint: %s", error)
@@ -196,6 +227,8 @@ def _known_cause(error: Exception) -> str | None:
     text = str(error).lower()  # torch, safetensors and SQLite give these only as text
     if isinstance(error, TrainingError):
         return str(error)
+    if isinstance(error, FileNotFoundError):
+        return str(missing_files())
     if getattr(error, "errno", None) == errno.ENOSPC or re.search("no space left|is full", text):
         return "The server's disk is full. Its operator must free some space."
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "alloc" in text:

@@ -100,8 +100,11 @@ class TileNetwork(nn.Module, ABC):
 
     def from_timm(self, weights: Weights) -> Weights:
         """timm's weights as this network takes them, with a blank head."""
-        head = {f"head.{name}": torch.zeros(t.shape) for name, t in self.head.named_parameters()}
+        head = self.blank_head()
         return {name: weights[name] for name in self.state_dict() if name not in head} | head
+
+    def blank_head(self) -> Weights:
+        return {f"head.{name}": torch.zeros(t.shape) for name, t in self.head.named_parameters()}
 
     def for_timm(self, weights: Weights) -> tuple[Weights, dict[str, Any]]:
         """This network's weights as timm takes them, and the arguments that build its model."""

@@ -102,7 +102,7 @@ class Connection:
     def call(self, request: Request, kind: type[Reply], message: BaseModel | None = None) -> Reply:
         """Send a JSON message, if any, and read the reply as `kind`."""
         content = message.model_dump_json().encode() if message else None
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", **(request.headers or {})}
         body, _ = self.send(request._replace(content=content, headers=headers))
         try:
             return kind.model_validate_json(body)

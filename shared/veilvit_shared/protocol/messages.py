@@ -5,14 +5,16 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
-from veilvit_shared.errors import InputError
+from veilvit_shared.errors import ConflictError, InputError, NotFoundError
 from veilvit_shared.protocol.backbones import ARCHITECTURES, Geometry, Pooling, geometry_of
 
 CHECKSUM_HEADER = "X-Checksum-SHA256"
+KEY_HEADER, REVISION_HEADER = "X-Key-Id", "X-Revision"
 MAX_EVENTS = 100
 MAX_CLASSES = 10_000
 MAX_EPOCHS = 1000
 MAX_SHARDS = 100_000
+MAX_SHARD_IMAGES = 10_000
 MAX_SHARD_BYTES = 64 * 2**20
 MAX_WEIGHTS_BYTES = 2 * 2**30
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
@@ -20,6 +22,8 @@ NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
 ModelName = Annotated[str, Field(pattern=NAME_PATTERN)]
 Token = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,200}$", repr=False)]
 Identifier = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]  # the SHA-256 of an encrypted file
+Revision = Annotated[int, Field(ge=0, lt=2**31)]  # it grows whenever a model's photos change
 Time = Annotated[float, Field(ge=0, le=2e10)]  # seconds since 1970
 VersionNumber = Annotated[int, Field(ge=1, lt=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -68,6 +72,9 @@ class NetworkSpec(Message):
         if not self.geometry.can_read(self.tiles, self.pooling) or (self.ordered and not whole):
             raise ValueError(f"the architecture can't read {self.tiles} tiles in this way")
         return self
+
+    def with_classes(self, classes: int) -> Self:
+        return self.model_copy(update={"classes": classes})
 
     @property
     def geometry(self) -> Geometry:
@@ -129,7 +136,6 @@ class ModelRequest(Message):
 
 class JobRequest(Message):
     recipe: Recipe
-    shards: dict[Split, Annotated[int, Field(ge=1, le=MAX_SHARDS)]] = Field(min_length=2)
 
 
 class EpochResult(Message):
@@ -168,6 +174,7 @@ class JobInfo(Message):
     state: JobState
     recipe: Recipe
     shards: dict[Split, int]
+    revision: Revision | None  # of the photos that it trains on
     progress: Progress
     hardware: str | None = Field(max_length=200)
     error: str | None = Field(max_length=2000)
@@ -201,18 +208,33 @@ class Serving(Message):
         return self.precision + glances + f", {self.set_size} tiles at a time" * bool(self.set_size)
 
 
+class Comparison(Message):
+    """A new version and the one that was served, on the same validation photos."""
+
+    version: VersionNumber
+    accuracy: Share
+    new_accuracy: Share
+    clearly_worse: bool  # then the new one was not served
+
+
 class VersionInfo(Message):
     number: VersionNumber
     created: Time
     images: int
+    classes: int = Field(ge=2, le=MAX_CLASSES)
     validation_accuracy: Share | None
     serving: Serving
+    comparison: Comparison | None
+    learned_from_removed: bool  # it was trained on photos that the model no longer holds
+    to_erase: bool  # as soon as a version without this mark is served
 
 
 class ModelInfo(Message):
     name: ModelName
     key_id: Identifier
+    revision: Revision
     network: NetworkSpec
+    added_classes: list[Identifier] = Field(max_length=MAX_CLASSES)
     has_weights: bool
     images: dict[Split, int]
     served_version: VersionNumber | None
@@ -228,6 +250,15 @@ class ModelInfo(Message):
     def served_info(self) -> VersionInfo | None:
         return next((each for each in self.versions if each.number == self.served_version), None)
 
+    def version(self, number: int | None = None) -> VersionInfo:
+        """By default the served one. One that is not kept is a NotFoundError."""
+        if not (number := self.served_version if number is None else number) and not self.versions:
+            raise ConflictError(f"Model {self.name!r} is not trained yet.", "Train it first.")
+        if found := next((each for each in self.versions if each.number == number), None):
+            return found
+        kept = ", ".join(str(each.number) for each in self.versions) or "none"
+        raise NotFoundError(f"Model {self.name!r} has no version {number}.", f"It has {kept}.")
+
     @property
     def state(self) -> str:
         return self.job.state if self.job else "not trained"
@@ -237,8 +268,40 @@ class ModelList(Message):
     models: list[ModelInfo]
 
 
-class ShardList(Message):
-    shards: dict[Split, list[int]]
+ShardsBySplit = Annotated[
+    dict[Split, Annotated[list[Checksum], Field(max_length=MAX_SHARDS)]], Field(min_length=2)
+]
+
+
+class Contents(Message):
+    """What the server has of a model."""
+
+    model: ModelInfo
+    shards: ShardsBySplit  # those that the model holds
+    images: dict[Checksum, int]  # in each of them
+    staged: list[Checksum]  # files that have arrived, and that it does not hold yet
+
+
+class ContentsRequest(Message):
+    """The photos that a model is to hold from now on."""
+
+    revision: Revision  # the new one
+    shards: ShardsBySplit
+    added_classes: list[Identifier] = Field(default=[], max_length=MAX_CLASSES)
+    erase: bool = False  # the versions that were trained on removed photos too
+    recipe: Recipe | None = None  # by which to train on them
+
+
+class ShardEdit(Message):
+    """A label for each image of a shard, or None to leave it out."""
+
+    labels: list[Annotated[int, Field(ge=0, lt=MAX_CLASSES)] | None] = Field(
+        min_length=1, max_length=MAX_SHARD_IMAGES
+    )
+
+
+class StoredFile(Message):
+    checksum: Checksum
 
 
 class ServeRequest(Message):
@@ -246,7 +309,12 @@ class ServeRequest(Message):
 
 
 class RotationRequest(Message):
-    successor: ModelName
+    """A staged file under the new key for each of a model's files."""
+
+    key_id: Identifier
+    weights: Checksum
+    versions: dict[VersionNumber, Checksum] = Field(max_length=1000)
+    shards: ShardsBySplit
 
 
 class InvitationRequest(Message):
@@ -257,6 +325,8 @@ class InvitationInfo(Message):
     id: Identifier
     created: Time
     expires: Time | None
+    last_used: Time | None = None
+    label: str | None = None  # the owner's own, which the server never has
 
 
 class InvitationList(Message):
