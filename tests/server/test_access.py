@@ -23,10 +23,13 @@ from veilvit_shared.protocol.inference import encode_query
 
 MODEL = {"key_id": "0" * 32, "network": NETWORK}
 OPEN = {"/v2/health/live", "/v2/health/ready"}
+NO_SHARDS = {"train": [], "validation": []}
 BODIES = {
-    "jobs": {"recipe": {"epochs": 1}, "shards": {"train": 1, "validation": 1}},
+    "jobs": {"recipe": {"epochs": 1}},
     "served": {"version": 1},
-    "rotation": {"successor": "served"},
+    "contents": {"revision": 9, "shards": NO_SHARDS},
+    "rotation": {"key_id": "1" * 32, "weights": "0" * 64, "versions": {}, "shards": NO_SHARDS},
+    "edits": {"labels": [0]},
     "invitations": {},
 }
 
@@ -51,12 +54,13 @@ def test_every_route_against_every_kind_of_token(server, owner, invitation, neig
     owner.revoke("served", revoked.id)
     metrics = server.party.run("metrics-token").stdout.strip()
     routes = [(method.upper(), path) for path, methods in paths.items() for method in methods]
-    assert len(routes) >= 24
+    assert len(routes) >= 29
     before = owner.status("served")
 
     def status(token, method, route):
-        path = route.format(name="served", split="train", number=1, invitation=invitation.id)
-        headers = {"X-Checksum-SHA256": "0" * 64}
+        path = route.format(name="served", checksum="0" * 64, number=1, invitation=invitation.id)
+        headers = {"X-Checksum-SHA256": "0" * 64, "X-Key-Id": before.key_id}
+        headers["X-Revision"] = str(before.revision)
         with server.http(token) as http:
             if token == "none":
                 del http.headers["Authorization"]
@@ -79,7 +83,7 @@ def test_every_route_against_every_kind_of_token(server, owner, invitation, neig
                 route,
                 token,
             )
-        if method == "GET" and "{number}" not in route:
+        if method == "GET" and "{checksum}" not in route:
             assert status(server.token, method, route) == 200, route
     assert owner.status("served") == before
 
@@ -101,11 +105,16 @@ def test_owners_are_blind_to_each_other(server, owner, invitation, neighbour):
 def test_invitations_are_listed_and_revoked_and_expire(server, owner, invitation, photos, tmp_path):
     home, photo = owner.home.folder("served").parents[1], next(photos.rglob("*.jpg"))
     cli = Party("owner", tmp_path, server=server.url, token=server.token, home=home)
-    made = cli.json("invite", "served", "--out=guest", "--expires=2d")
+    made = cli.json("invite", "served", "--out=guest", "--expires=2d", "--for=Ward 7 [night]")
     [listed] = [each for each in cli.json("invitations", "served") if each["id"] == made["id"]]
+    assert (listed["label"], listed["last_used"]) == ("Ward 7 [night]", None)
+    assert not any(b"Ward 7" in path.read_bytes() for path in server.data.glob("veilvit.db*"))
     assert listed["expires"] == pytest.approx(time.time() + 2 * 86400, abs=600)
     with Client(tmp_path / "guest") as guest, Client(invitation) as other:
         assert guest.predict(photo).label == other.predict(photo).label
+        [used] = [each for each in owner.invitations("served") if each.id == made["id"]]
+        assert used.last_used == pytest.approx(time.time(), abs=600)
+        assert "Ward 7 [night]" in cli.run("invitations", "served").stdout
         cli.json("revoke", "served", "guest")
         with pytest.raises(TokenError, match="revoked"):
             guest.predict(photo)
@@ -219,7 +228,7 @@ def test_size_storage_and_rate_limits(tight_http):
     large = NETWORK | {"architecture": "vit_base_patch16_224"}
     assert "30 MiB" in tight_http.put("/v1/models/c", json=MODEL | {"network": large}).text
     assert [tight_http.put(f"/v1/models/{n}", json=MODEL).status_code for n in "cd"] == [200, 413]
-    over = put(tight_http, "/v1/models/c/shards/train/0", bytes(20 * 2**20))
+    over = put(tight_http, "/v1/models/c/shards/{}", bytes(20 * 2**20))
     assert (over.status_code, over.json()["code"]) == (413, "over_quota")
     limited = wait_for(lambda: (r := tight_http.get("/v2")).status_code == 429 and r, pause=0)
     assert limited.headers["Retry-After"] == "1"
@@ -240,6 +249,7 @@ def test_schemathesis_finds_no_server_error(tmp_path):
                 else ["--phases=fuzzing"]
             )
             options += [f"--header=Authorization: Bearer {server.token}"]
+            options += [f"--header=X-Key-Id: {MODEL['key_id']}", "--header=X-Revision: 0"]
             result = subprocess.run(
                 [*command, f"{server.url}/openapi.json", *options],
                 cwd=tmp_path,

@@ -1,11 +1,13 @@
 """Tables and progress bars. Notes go to standard error, and results to standard output."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import Any, NamedTuple
 
+import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, Task, TaskProgressColumn, TimeRemainingColumn
 from rich.table import Column
@@ -14,6 +16,7 @@ from rich.text import Text
 
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.cipher import SCHEMES
+from veilvit_shared.errors import InputError
 from veilvit_shared.protocol.messages import ModelInfo
 from veilvit_shared.terminal import printable
 
@@ -77,6 +80,20 @@ class TerminalReporter(Reporter, AbstractContextManager["TerminalReporter"]):
     def warn(self, text: str) -> None:
         self._console.print(Text(printable(text), "yellow"))
 
+    def confirm(self, question: str) -> bool:
+        """Any answer but yes ends the command."""
+        self.__exit__()  # a bar would garble the prompt
+        self._task = ""
+        try:
+            return typer.confirm(printable(question), abort=True, err=True)
+        except typer.Abort:
+            if sys.stdin.isatty():
+                raise
+            print(file=sys.stderr)
+            raise InputError(
+                "Nothing was changed.", "Pass --yes to go on without being asked."
+            ) from None
+
     def progress(self, task: str, fraction: float, seconds_left: float | None = None) -> None:
         if task != self._task:
             self._bars.start()  # not before, or it would garble a prompt
@@ -106,8 +123,15 @@ def history_tables(model: ModelInfo) -> list[Table]:
     versions = []
     for v in model.versions:
         checks = (_share(v.validation_accuracy), v.serving, _share(v.serving.agreement))
-        served = "served" * (v.number == model.served_version)
-        versions.append((v.number, moment(v.created), v.images, *checks, served))
+        is_served = v.number == model.served_version
+        remarks = {
+            "served": is_served,
+            "clearly worse": not is_served and v.comparison and v.comparison.clearly_worse,
+            "to be erased": v.to_erase,
+            "learned from removed photos": v.learned_from_removed and not v.to_erase,
+        }
+        remark = ", ".join(text for text, applies in remarks.items() if applies)
+        versions.append((v.number, moment(v.created), v.images, *checks, remark))
     tables = [Table(header, versions)]
     if job := model.job:
         best = job.progress.best
@@ -125,8 +149,8 @@ def summary(model: ModelInfo) -> dict[str, Any]:
     return model.model_dump() | headline
 
 
-def model_output(model: ModelInfo, next_step: str) -> Output:
-    return Output(summary(model), next_step, [models_table([model])])
+def model_output(model: ModelInfo, next_step: str, **more: object) -> Output:
+    return Output(summary(model) | more, next_step, [models_table([model])])
 
 
 def moment(time: float) -> str:

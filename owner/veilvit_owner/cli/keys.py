@@ -11,10 +11,10 @@ from veilvit_owner.cli import flags
 from veilvit_owner.cli.display import Output, Table, model_output, moment
 from veilvit_owner.cli.flags import Connect, option
 from veilvit_owner.keystore.home import Home
-from veilvit_owner.reporter import Reporter
 from veilvit_shared.files import refuse_existing
 
 _URL = "The server's address for the client, if it differs from yours."
+_LABEL = "Whom it is for, as `invitations` will show. The server never sees it."
 _EXPIRES = "How long it lasts, such as 12h or 30d. By default it never expires."
 
 
@@ -24,12 +24,13 @@ def invite(
     out: flags.OutFile,
     server_url: Annotated[str | None, option(_URL, "URL")] = None,
     expires: Annotated[timedelta | None, option(_EXPIRES, "TIME", parser=flags.parse_time)] = None,
+    label: Annotated[str | None, option(_LABEL, "LABEL", "--for")] = None,
 ) -> Output:
     """Write a file that lets a client query a model.
 
     Example: veilvit-owner invite flowers --out flowers.invite --expires 30d
     """
-    made = connect().invite(name, out, server_url=server_url, expires=expires)
+    made = connect().invite(name, out, server_url=server_url, expires=expires, label=label)
     text = (
         f"Saved invitation {made.id} as {out}, for a client that reaches the server at "
         f"{made.server} (--server-url changes that). It holds the image key: hand it over "
@@ -44,8 +45,15 @@ def invitations(connect: Connect, name: flags.Model) -> Output:
     Example: veilvit-owner invitations flowers
     """
     listed = connect().invitations(name)
-    rows = [(i.id, moment(i.created), moment(i.expires) if i.expires else "never") for i in listed]
-    table = Table(("Invitation", "Made", "Expires"), rows)
+    rows = [
+        (
+            i.id,
+            i.label or "",
+            *(moment(t) if t else "never" for t in (i.created, i.expires, i.last_used)),
+        )
+        for i in listed
+    ]
+    table = Table(("Invitation", "For", "Made", "Expires", "Last used"), rows)
     text = () if listed else f"{name} has no invitations."
     return Output([each.model_dump() for each in listed], text, [table])
 
@@ -79,8 +87,8 @@ def rotate(connect: Connect, name: flags.Model) -> Output:
     return model_output(model, text)
 
 
-def export_keys(home: Home, reporter: Reporter, name: flags.Model, out: flags.OutFile) -> Output:
-    """Save a model's keys under a passphrase, to back them up or move them.
+def export_keys(home: Home, name: flags.Model, out: flags.OutFile) -> Output:
+    """Save a model's keys and watermark records under a passphrase, to back them up or move them.
 
     The passphrase is asked for, or read from $VEILVIT_PASSPHRASE.
 
@@ -91,9 +99,6 @@ def export_keys(home: Home, reporter: Reporter, name: flags.Model, out: flags.Ou
     refuse_existing(out)
     home.keys(name)  # a wrong name must fail before anything is typed
     key_bundles.export_keys(home, name, out, _passphrase(twice=True))
-    if records := home.watermarks(name):
-        copy = f"Copy {records[0].parent} and {home.signing_key} too."
-        reporter.warn(f"Watermark records are not in it. {copy}")
     return Output({"file": str(out)}, f"Saved {out}. Without the passphrase, nobody can open it.")
 
 

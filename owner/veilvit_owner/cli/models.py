@@ -15,6 +15,8 @@ from veilvit_shared.terminal import printable
 _REPORT = "The file to write. The default is NAME-report.html."
 _REPORT_PHOTOS = "Labelled photos. The default is the model's own test or validation photos."
 _DECRYPT = "Decrypt them, so that they run without the server."
+_COMPARED = "A version to include; repeat it for more. The default is all that are kept."
+_PROMOTED = "Any version that is kept. The default is the newest."
 _VERSION = "Any version that is kept. The default is the one before."
 
 
@@ -46,15 +48,41 @@ def status(
     )
 
 
-def evaluate(connect: Connect, name: flags.Model, photos: flags.Photos) -> Output:
+def evaluate(
+    connect: Connect, name: flags.Model, photos: flags.Photos, version: flags.Version = None
+) -> Output:
     """Measure a model's accuracy on labelled photos, or on their test split.
 
     Example: veilvit-owner evaluate flowers photos/
     """
-    result = connect().evaluate(name, photos)
+    result = connect().evaluate(name, photos, version=version)
     rows = [(label, f"{share:.3f}") for label, share in result.accuracy_by_class.items()]
-    text = f"Accuracy {result.accuracy:.3f} on {result.images} photos."
+    text = (
+        f"Accuracy {result.accuracy:.3f} on {result.images} photos, from version {result.version}."
+    )
     return Output(dataclasses.asdict(result), text, [Table(("Class", "Accuracy"), rows)])
+
+
+def compare(
+    connect: Connect,
+    name: flags.Model,
+    photos: flags.Photos,
+    version: Annotated[list[int] | None, option(_COMPARED, "N", min=1)] = None,
+) -> Output:
+    """Set a model's versions side by side on labelled photos, class by class.
+
+    Example: veilvit-owner compare flowers photos/
+    """
+    owner = connect()
+    results, served = owner.compare(name, photos, version), owner.status(name).served_version
+    titles = (f"Version {r.version}" + " (served)" * (r.version == served) for r in results)
+    rows = [
+        (label, *(f"{result.accuracy_by_class.get(label, 0):.3f}" for result in results))
+        for label in results[0].accuracy_by_class
+    ]
+    rows.append((f"All {results[0].images} photos", *(f"{r.accuracy:.3f}" for r in results)))
+    summary = {"served_version": served, "versions": [dataclasses.asdict(r) for r in results]}
+    return Output(summary, (), [Table(("Class", *titles), rows)])
 
 
 def report(
@@ -63,13 +91,14 @@ def report(
     photos: Annotated[Path | None, typer.Argument(help=_REPORT_PHOTOS)] = None,
     out: Annotated[Path | None, option(_REPORT, "FILE")] = None,
     audit: Annotated[bool, option("Whether to include the audit, which takes minutes.")] = True,
+    version: flags.Version = None,
 ) -> Output:
     """Write one HTML page on a model's accuracy, mistakes and privacy.
 
     Example: veilvit-owner report flowers
     """
     out = out or Path(f"{name}-report.html")
-    connect().report(name, out, photos, audit=audit)
+    connect().report(name, out, photos, audit=audit, version=version)
     return Output({"file": str(out)}, f"Saved {out}. It holds plain photos, so keep it private.")
 
 
@@ -78,13 +107,27 @@ def download(
     name: flags.Model,
     out: flags.OutFile,
     decrypt: Annotated[bool, option(_DECRYPT, None, "--decrypt")] = False,
+    version: flags.Version = None,
 ) -> Output:
-    """Save the weights that are served, as safetensors.
+    """Save a model's weights, as safetensors.
 
     Example: veilvit-owner download flowers --decrypt --out flowers.safetensors
     """
-    connect().download(name, out, decrypt=decrypt)
+    connect().download(name, out, decrypt=decrypt, version=version)
     return Output({"file": str(out), "decrypted": decrypt}, f"Saved {out}.")
+
+
+def promote(
+    connect: Connect,
+    name: flags.Model,
+    version: Annotated[int | None, option(_PROMOTED, "N", min=1)] = None,
+) -> Output:
+    """Serve a version that was kept back.
+
+    Example: veilvit-owner promote flowers
+    """
+    model = connect().promote(name, version)
+    return display.model_output(model, f"Version {model.served_version} is served.")
 
 
 def rollback(
@@ -103,7 +146,7 @@ def rollback(
 def delete(
     connect: Connect,
     name: flags.Model,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")] = False,
+    yes: flags.Yes = False,
 ) -> Output:
     """Remove a model and its photos from the server, and end its invitations.
 

@@ -5,18 +5,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from veilvit_owner.cli import flags
 from veilvit_owner.cli.display import Output, Table, TerminalReporter, model_output
 from veilvit_owner.cli.flags import Chosen, Connect, option
 from veilvit_owner.options import Options
 from veilvit_owner.owner import Owner
 from veilvit_owner.reporter import Reporter
+from veilvit_owner.workflow.changes import Changes
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import replace_private
 from veilvit_shared.photos.pictures import png
 from veilvit_shared.protocol.messages import ModelInfo
 
 _DRY_RUN_PICTURE = "veilvit-dry-run.png"
+_SHOWN = 20  # of each kind of change
+_FILES = "The photos' files or folders, as they were sent. They need not exist any more."
 _DRY_RUN = "Only show what would be sent, and any problems. It needs no server."
 
 
@@ -86,6 +91,64 @@ def add(
     return _trained(model)
 
 
+def sync(
+    connect: Connect,
+    reporter: TerminalReporter,
+    photos: flags.Photos,
+    name: flags.Name,
+    yes: flags.Yes = False,
+    epochs: flags.Epochs = None,
+    detach: flags.Detach = False,
+    duplicates: flags.KeepNearDuplicates = False,
+    layout: flags.KeepSharedLayout = False,
+) -> Output:
+    """Make a model hold just these photos: add, remove and relabel, and then train.
+
+    Example: veilvit-owner sync photos/ --name flowers
+    """
+    counts = dict.fromkeys(("added", "removed", "relabelled"), 0)
+
+    def confirm(changes: Changes) -> bool:
+        counts.update({kind: len(getattr(changes, kind)) for kind in counts})
+        counts["removed"] += changes.unknown
+        for line in _listed(changes):
+            reporter.note(line)
+        return yes or reporter.confirm(f"{changes} Go on?")
+
+    keep = {"keep_near_duplicates": duplicates, "keep_shared_layout": layout}
+    with _resumable(connect(), name) as owner:
+        model = owner.sync(photos, name=name, confirm=confirm, epochs=epochs, detach=detach, **keep)
+    if counts["removed"] and any(version.learned_from_removed for version in model.versions):
+        reporter.warn(
+            "Earlier versions learned from the removed photos. `forget` erases those too."
+        )
+    return _trained(model, **counts)
+
+
+def forget(
+    connect: Connect,
+    reporter: Reporter,
+    name: flags.Model,
+    files: Annotated[list[Path], typer.Argument(help=_FILES)],
+    yes: Annotated[bool, option("It never asks.", None, "--yes", "-y", hidden=True)] = False,
+    epochs: flags.Epochs = None,
+    detach: flags.Detach = False,
+) -> Output:
+    """Erase photos from a model, from the versions trained on them, and from your records.
+
+    A dishonest server may keep copies.
+
+    Example: veilvit-owner forget flowers photos/rose/0412.jpg
+    """
+    with _resumable(connect(), name) as owner:
+        model = owner.forget(name, files, epochs=epochs, detach=detach)
+    reporter.warn(
+        "The server says that it has erased them, but a dishonest server may keep copies. So do "
+        "its backups, your exported keys and any model that you downloaded."
+    )
+    return _trained(model)
+
+
 def cancel(connect: Connect, name: flags.Model) -> Output:
     """Stop a model's training. Its upload stays, and so does what is already served.
 
@@ -108,11 +171,26 @@ def _resumable(owner: Owner, name: str) -> Iterator[Owner]:
         raise
 
 
-def _trained(model: ModelInfo) -> Output:
+def _trained(model: ModelInfo, **counts: int) -> Output:
     name = model.name
-    if model.state == "succeeded":
-        return model_output(model, f"Next: veilvit-owner invite {name} --out {name}.invite")
-    return model_output(model, f"Follow it with: veilvit-owner train --name {name}")
+    if model.state != "succeeded":
+        next_step = f"Follow it with: veilvit-owner train --name {name}"
+    elif len(model.versions) > 1:
+        next_step = f"Set its versions side by side with: veilvit-owner compare {name} PHOTOS"
+    else:
+        next_step = f"Next: veilvit-owner invite {name} --out {name}.invite"
+    return model_output(model, next_step, **counts)
+
+
+def _listed(changes: Changes) -> Iterator[str]:
+    kinds = {"add": changes.added, "remove": changes.removed, "relabel": changes.relabelled}
+    for verb, listed in kinds.items():
+        for path, *labels in listed[:_SHOWN]:
+            yield f"{verb:8}{path} ({' to '.join(filter(None, labels))})"
+        if len(listed) > _SHOWN:
+            yield f"{verb:8}{len(listed) - _SHOWN} more"
+    if changes.unknown:
+        yield f"remove  {changes.unknown} photos that this home has no record of"
 
 
 def _dry_run(photos: Path | None, options: Options, reporter: Reporter) -> Output:
