@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from veilvit_server.logs import set_up_logs
 from veilvit_server.settings import MIB, Settings
-from veilvit_server.store import owners
+from veilvit_server.store import backups, owners
 from veilvit_server.store.database import Database
 from veilvit_server.store.files import Files
 from veilvit_server.worker.supervisor import stop_with_parent, supervised_trainer
@@ -28,9 +28,11 @@ _GRACE_SECONDS = 20
 _log = logging.getLogger("veilvit.server")
 
 _pem = partial(typer.Option, exists=True, metavar="FILE")
+_KEEP_TOKENS = "Let the backup's tokens work again, even those that were revoked since."
 _DATA = "The folder for the database and files. The default is $VEILVIT_DATA, or veilvit-data."
 
 Data = Annotated[Path | None, typer.Option(metavar="FOLDER", help=_DATA)]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]
 OwnerName = Annotated[str, typer.Argument(help="The owner's name.")]
 
 
@@ -127,7 +129,7 @@ def add_owner(name: OwnerName, data: Data = None) -> None:
 def remove_owner(
     name: OwnerName,
     data: Data = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")] = False,
+    yes: Yes = False,
 ) -> None:
     """Remove an owner, with all their models, photos and invitations.
 
@@ -147,9 +149,8 @@ def reset_token(name: OwnerName = owners.FIRST_OWNER, data: Data = None) -> None
     Example: veilvit-server reset-token clinic > clinic-token
     """
     settings = _existing(data)
-    print(owners.replace_token(Database(settings), name, "owner"))
-    if name == owners.FIRST_OWNER:
-        settings.owner_token_file.unlink(missing_ok=True)
+    print(owners.replace_token(database := Database(settings), name, "owner"))
+    owners.drop_dead_token_file(database, settings)
 
 
 @app.command()
@@ -159,6 +160,47 @@ def metrics_token(data: Data = None) -> None:
     Example: veilvit-server metrics-token > prometheus-token
     """
     print(owners.replace_token(Database(_existing(data)), owners.FIRST_OWNER, "metrics"))
+
+
+@app.command()
+def backup(
+    folder: Annotated[Path, typer.Argument(help="A new folder to write.")], data: Data = None
+) -> None:
+    """Copy the database and the files as of one moment. The server may be running.
+
+    Example: veilvit-server backup backups/monday
+    """
+    settings = _existing(data)
+    rows = backups.back_up(Files(Database(settings), settings), folder)
+    print(f"Saved {len(rows['models'])} models, in {len(rows['files'])} files, to {folder}.")
+
+
+@app.command()
+def restore(
+    folder: Annotated[Path, typer.Argument(help="A folder that `backup` made.")],
+    data: Data = None,
+    keep_tokens: Annotated[bool, typer.Option("--keep-tokens", help=_KEEP_TOKENS)] = False,
+    yes: Yes = False,
+) -> None:
+    """Replace all that the server holds with a backup, and end every token.
+
+    Example: veilvit-server restore backups/monday
+    """
+    database = Database(settings := _start(data))
+    if owners.names(database) and not yes:
+        typer.confirm("Replace all that this server holds now?", abort=True, err=True)
+    rows = backups.restore(folder, Files(database, settings), keep_tokens=keep_tokens)
+    print(f"Restored {len(rows['models'])} models, in {len(rows['files'])} files.")
+    if keep_tokens:
+        print("The backup's tokens work again, even those that were revoked or reset since.")
+        owners.drop_dead_token_file(database, settings)
+        return
+    owners.write_first_token(owners.replace_token(database, owners.FIRST_OWNER, "owner"), settings)
+    print(
+        "Every token and invitation has ended, since some may have been revoked after the backup. "
+        f"The first owner's new token is in {settings.owner_token_file}. "
+        "Give each other owner one with `reset-token NAME`; owners then invite their clients again."
+    )
 
 
 def _start(data: Path | None) -> Settings:

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load
 
 import services
+from holdings import assert_holds
 from parties import TINY, Party, Server, wait_for
 from veilvit_client import Client
 from veilvit_owner import Options, Owner
@@ -58,6 +59,13 @@ def test_replicas_and_trainers_share_nothing_but_postgresql_and_s3(photos, tmp_p
                 with pytest.raises(TokenError):
                     client.predict(photo)
             assert len(obstore.list(bucket, "files").collect()) >= 4
+            splits = assert_holds(first, owner, "m", photos / "train")
+            assert hosts[0].run("backup", "backup").returncode == 0
+            erased = next(photos.glob("train/azure-7/*"))
+            assert sum(owner.forget("m", erased, detach=True).images.values()) == 23
+            assert hosts[0].run("restore", "backup", "--yes", "--keep-tokens").returncode == 0
+            assert assert_holds(first, owner, "m", photos / "train") == splits
+            obstore.put(bucket, f"files/{'0' * 32}.safetensors", b"unknown to the database")
             assert first.stored() == second.stored() == set()
             owner.delete("m")
             assert obstore.list(bucket, "files").collect() == []
