@@ -83,8 +83,9 @@ def test_a_backup_is_of_one_moment_though_the_files_change(backed_up, tmp_path, 
 def test_missing_files_give_one_error_that_names_the_cause(backed_up, tmp_path):
     shutil.copytree(backed_up.folder / "monday", damaged := tmp_path / "veilvit-data")
     restore, files = ("restore", damaged, "--data=elsewhere"), list(damaged.glob("files/*"))
-    files[0].write_bytes(b"cut short")
+    files[0].write_bytes(bytes(files[0].stat().st_size))
     assert "is damaged" in Party("server", tmp_path).error(*restore)
+    assert not list(tmp_path.glob("elsewhere/files/*"))
     for file in files:
         file.unlink()
     assert f"lacks {len(files)} of the files" in Party("server", tmp_path).error(*restore)

@@ -4,7 +4,7 @@ import hashlib
 import sqlite3
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from veilvit_shared.errors import InputError
 from veilvit_shared.files import refuse_existing
 
 Rows = dict[str, list[dict[str, Any]]]  # by table
-_RESERVED_SECONDS = 7 * 24 * 3600
+_RESERVED_SECONDS = 24 * 3600
 
 
 def back_up(files: Files, folder: Path) -> Rows:
@@ -29,18 +29,20 @@ def back_up(files: Files, folder: Path) -> Rows:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".veilvit-") as scratch:
         copy = Database(settings := _folder_settings(draft := Path(scratch, "backup")))
-        storage, copied, lost = open_storage(settings), set[str](), set[str]()
+        storage, copied, lost = open_storage(settings), dict[str, str](), set[str]()
         while True:
             rows = _snapshot(files.database)
             needed = {row["id"] for row in rows["files"]}
             if lost & needed:
                 raise missing_files(len(lost & needed))
-            new = [row for row in rows["files"] if row["id"] not in copied]
-            lost = {row["id"] for row in new if not _copy(row, files.storage, storage)}
-            copied |= {row["id"] for row in new} - lost
-            if not lost:
+            for file in needed - copied.keys():
+                with suppress(FileNotFoundError):
+                    copied[file] = _copy(file, files.storage, storage)
+            if not (lost := needed - copied.keys()):
                 break
-        storage.remove(*copied - needed)
+        storage.remove(*copied.keys() - needed)
+        for row in rows["files"]:  # a trainer's files come without one
+            row["sha256"] = row["sha256"] or copied[row["id"]]
         with copy.writing() as session:
             _replace_rows(session, rows)
         copy.engine.dispose()
@@ -59,23 +61,25 @@ def restore(folder: Path, files: Files, *, keep_tokens: bool) -> Rows:
             f"The backup in {folder} lacks {len(lacking)} of the files that its database names.",
             "Restore one that is whole. Nothing was changed.",
         )
-    due = time.time() + _RESERVED_SECONDS
+    for row in rows["files"]:
+        with source.local(row["id"]) as path, path.open("rb") as file:
+            size, checksum = path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest()
+        if row["size"] != size or row["sha256"] not in (None, checksum):
+            raise InputError(f"{path} is damaged.", "Restore a whole backup. Nothing was changed.")
+    reserved = {"source": FROM_A_BACKUP, "remove_after": time.time() + _RESERVED_SECONDS}
     with files.database.writing() as session:  # or a running server would clear them as unknown
         known = set(session.scalars(select(File.id)))
+        new = (row for row in rows["files"] if row["id"] not in known)
+        session.add_all(File(id=row["id"], size=row["size"], **reserved) for row in new)
+    try:
         for row in rows["files"]:
-            if row["id"] not in known:
-                session.add(
-                    File(id=row["id"], size=row["size"], source=FROM_A_BACKUP, remove_after=due)
-                )
-    for row in rows["files"]:
-        if not _copy(row, source, files.storage):
-            raise InputError(
-                f"File {row['id']} of the backup in {folder} is damaged.",
-                "Restore one that is whole. Nothing was changed.",
-            )
-    with files.database.writing() as session:
-        _replace_rows(session, rows)
-    files.clear_leftovers()
+            _copy(row["id"], source, files.storage)
+        with files.database.writing() as session:
+            _replace_rows(session, rows)
+    finally:
+        with files.database.writing() as session:
+            session.execute(delete(File).filter_by(source=FROM_A_BACKUP))
+        files.clear_leftovers()
     return rows
 
 
@@ -127,21 +131,16 @@ def _replace_rows(session: Session, rows: Rows) -> None:
             session.execute(insert(table), rows[table.name])
 
 
-def _copy(row: dict[str, Any], source: Storage, target: Storage) -> bool:
-    """False if the file is gone, or is not as its row describes it."""
+def _copy(file: str, source: Storage, target: Storage) -> str:
+    """Returns its checksum."""
+    digest = hashlib.sha256()
     with target.scratch_file() as path:
-        digest = hashlib.sha256()
-        try:
-            with path.open("wb") as copy:
-                for chunk in source.read(row["id"]):
-                    digest.update(chunk)
-                    copy.write(chunk)
-        except FileNotFoundError:
-            return False
-        if row["size"] != path.stat().st_size or row["sha256"] not in (None, digest.hexdigest()):
-            return False
-        target.put(row["id"], path)
-    return True
+        with path.open("wb") as copy:
+            for chunk in source.read(file):
+                digest.update(chunk)
+                copy.write(chunk)
+        target.put(file, path)
+    return digest.hexdigest()
 
 
 def _folder_settings(folder: Path) -> Settings:

@@ -9,7 +9,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy import URL, Engine, create_engine, event, make_url, text
-from sqlalchemy.exc import ArgumentError, OperationalError
+from sqlalchemy.exc import ArgumentError, DatabaseError
 from sqlalchemy.orm import Session
 
 from veilvit_server.settings import Settings
@@ -34,10 +34,11 @@ class Database:
             raise InputError(
                 f"The database is from a newer veilvit ({error}).", "Upgrade veilvit."
             ) from None
-        except OperationalError as error:
+        except DatabaseError as error:
             cause = str(error.orig).partition("\n")[0]
             raise InputError(
-                f"Can't open the database: {cause}.", "Check VEILVIT_DATABASE_URL and --data."
+                f"Can't open the database: {cause}.",
+                "Check VEILVIT_DATABASE_URL and --data, or move a damaged one away and `restore`.",
             ) from None
 
     def reading(self) -> Session:
