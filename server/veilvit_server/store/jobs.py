@@ -182,14 +182,14 @@ class JobQueue:
         with self._files.keeping(sources) as session:
             job = _held(session, lease)
             model = session.get_one(Model, lease.model_id)
-            newest_first = versions_of(session, model)[::-1]
+            model.last_version += 1
             # The version served until now stays, for queries on their way and for a rollback.
-            for old in newest_first[self._settings.kept_versions - 1 :]:
+            for old in versions_of(session, model)[::-1][self._settings.kept_versions - 1 :]:
                 if old.number != model.served_version:
                     remove_version(session, old)
             version = Version(
                 model_id=model.id,
-                number=newest_first[0].number + 1 if newest_first else 1,
+                number=model.last_version,
                 file=file,
                 int8_file=int8_file,
                 images=images,

@@ -49,6 +49,7 @@ class Model(Row):
     touched: Mapped[float] = mapped_column(default=time.time)
     base_file: Mapped[str | None]
     served_version: Mapped[int | None]
+    last_version: Mapped[int] = mapped_column(default=0)  # so that no number is used twice
 
 
 class Token(Row):

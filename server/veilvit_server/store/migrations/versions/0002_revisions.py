@@ -11,6 +11,7 @@ down_revision = "0001"
 _COLUMNS: list[tuple[str, str, Any, Any]] = [
     ("models", "revision", sa.Integer, "0"),
     ("models", "added_classes", sa.JSON, "[]"),
+    ("models", "last_version", sa.Integer, "0"),
     ("tokens", "classes", sa.Integer, None),
     ("tokens", "last_used", sa.Double, None),
     ("files", "images", sa.Integer, None),
@@ -32,6 +33,8 @@ def upgrade() -> None:
         op.add_column(table, column)
     # The copies of unfinished rotations. Their owners' next `rotate` sends the files again.
     op.execute("DELETE FROM models WHERE name = 'rotating-' || key_id")
+    newest = "SELECT max(number) FROM versions WHERE model_id = models.id"
+    op.execute(f"UPDATE models SET last_version = coalesce(({newest}), 0)")
     run = op.get_bind().execute
     for model, network in run(
         sa.text("SELECT id, network FROM models").columns(network=sa.JSON)
