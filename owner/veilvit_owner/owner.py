@@ -204,7 +204,7 @@ class Owner(AbstractContextManager["Owner"]):
         if label:
             with owned.changing():
                 plan = self.home.plan(name)
-                labels = plan.invitations | {issued.id: label}
+                labels = plan.invitations | {issued.id: label.encode(errors="replace").decode()}
                 self.home.replace_plan(name, plan.changed(invitations=labels))
         own = self._own_invitation(name, keys)
         made = own.model_copy(update={"id": issued.id, "token": issued.token, "server": server})

@@ -10,7 +10,7 @@ from PIL import Image
 from holdings import QUICK, assert_holds, encrypted, found_in
 from parties import TINY, Notes, Party, wait_for, wiretap, write_photos
 from veilvit_client import Client
-from veilvit_owner import Options, Owner, load_exported
+from veilvit_owner import Options, Owner, export_keys, import_keys, load_exported
 from veilvit_owner.keystore.plan import Plan, PlannedPhoto, spell_path
 from veilvit_owner.workflow.forgetting import find_photos
 from veilvit_server.worker.comparison import compare
@@ -77,7 +77,11 @@ def test_sync_shows_asks_and_sends_only_what_changed(server, owner, cli, folder,
     assert [v.learned_from_removed for v in owner.status("m").versions] == [True, False]
     assert owner.sync(folder, name="m", confirm=pytest.fail).served_version == 2
     # Its record outlived the removal, so the versions that learned from it can still be erased.
-    assert [version.number for version in owner.forget("m", gone).versions] == [2]
+    export_keys(owner.home, "m", tmp_path / "before.keys", "a passphrase")
+    model = owner.forget("m", gone)
+    assert ([v.number for v in model.versions], model.job.revision, model.revision) == ([2], 3, 3)
+    import_keys(owner.home, tmp_path / "before.keys", "a passphrase")
+    assert not found_in(owner.home.root, gone.name.encode())
 
 
 def test_forget_leaves_nothing_of_a_photo(server, owner, cli, folder, tmp_path):
@@ -109,6 +113,8 @@ def test_forget_leaves_nothing_of_a_photo(server, owner, cli, folder, tmp_path):
     with pytest.raises(TrainingError, match="too few photos are left"):
         owner.forget("m", [folder, batch])
     assert sum(owner.status("m").images.values()) == 0
+    few = write_photos(tmp_path / "few", 2, seed=8)
+    assert [version.number for version in owner.add(few, name="m").versions] == [4]
 
 
 def test_a_near_duplicate_of_a_removed_photo_stays_out_of_mosaic(server, owner, folder):
@@ -120,12 +126,12 @@ def test_a_near_duplicate_of_a_removed_photo_stays_out_of_mosaic(server, owner, 
     assert owner.said("second-shot.jpg: a near-duplicate of")
 
 
-def test_photos_to_forget_are_found_by_place_content_or_name(tmp_path):
+def test_photos_to_forget_are_found_by_place_content_or_name(tmp_path, monkeypatch):
     sent = {"a/1.jpg": b"one", "a/caf\u00e9.jpg": b"two", "b/1.jpg": b"three", "b/copy.jpg": b"one"}
     photos = [
         PlannedPhoto(
             id=name,
-            paths=[spell_path(tmp_path / name)],
+            paths=[spell_path(tmp_path / name), spell_path(tmp_path / "b" / f"was-{len(name)}")],
             sha256=hashlib.sha256(content).hexdigest(),
             label=name[0],
             split="train",
@@ -150,6 +156,13 @@ def test_photos_to_forget_are_found_by_place_content_or_name(tmp_path):
         found("1.jpg")
     with pytest.raises(InputError, match=r"no record of.*Did you mean .*b/copy.jpg"):
         found("c/copy.jpg")
+    assert found(tmp_path / "b/was-10") >= {"a/caf\u00e9.jpg"}
+    assert "a/caf\u00e9.jpg" not in found(tmp_path / "b")  # it has been moved out of there
+    (tmp_path / "ward-2" / "b").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "ward-2")
+    for elsewhere in ("b/1.jpg", ""):
+        with pytest.raises(InputError, match="Nothing was erased"):
+            found(elsewhere)
 
 
 def test_a_new_class_never_gets_a_wrong_name(server, owner, cli, folder, tmp_path):

@@ -1,5 +1,6 @@
 """Commands that send photos and train."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -127,10 +128,10 @@ def sync(
 
 def forget(
     connect: Connect,
-    reporter: Reporter,
+    reporter: TerminalReporter,
     name: flags.Model,
     files: Annotated[list[Path], typer.Argument(help=_FILES)],
-    yes: Annotated[bool, option("It never asks.", None, "--yes", "-y", hidden=True)] = False,
+    yes: flags.Yes = False,
     epochs: flags.Epochs = None,
     detach: flags.Detach = False,
 ) -> Output:
@@ -140,6 +141,8 @@ def forget(
 
     Example: veilvit-owner forget flowers photos/rose/0412.jpg
     """
+    if (folder := next(filter(Path.is_dir, files), None)) and not yes and sys.stdin.isatty():
+        reporter.confirm(f"Erase all the photos of the folder {folder} from {name}?")
     with _resumable(connect(), name) as owner:
         model = owner.forget(name, files, epochs=epochs, detach=detach)
     reporter.warn(

@@ -56,6 +56,7 @@ class Plan(Message):
     held: list[str] = Field(default=[])
     proposed: list[str] | None = None  # to take their place, by a request that had no reply yet
     erased: int = 0  # the revision that last erased photos
+    erased_ids: list[str] = Field(default=[])  # so that no import brings their records back
     invitations: dict[str, str] = Field(default={})  # each one's label, by its id
 
     @property
@@ -74,8 +75,12 @@ class Plan(Message):
             if checksum not in self.shards and (checksum in held or own >= {r.photo for r in rows})
         }
         new = {row.photo for rows in shards.values() for row in rows} - own
+        photos = self.photos + [photo for photo in other.photos if photo.id in new]
+        erased = {*self.erased_ids, *other.erased_ids}
         return self.changed(
-            photos=self.photos + [photo for photo in other.photos if photo.id in new],
+            photos=[photo for photo in photos if photo.id not in erased],
+            erased=max(self.erased, other.erased),
+            erased_ids=sorted(erased),
             shards=self.shards | shards,
             invitations=other.invitations | self.invitations,
         )

@@ -9,6 +9,7 @@ from veilvit_owner.keystore.migrations import with_checksums
 from veilvit_owner.keystore.plan import Plan, Row
 from veilvit_owner.keystore.records import Keys
 from veilvit_owner.reporter import Reporter
+from veilvit_owner.workflow.forgetting import forget_scenes
 from veilvit_owner.workflow.remote import Remote
 from veilvit_shared import errors
 from veilvit_shared.protocol.messages import Contents, ModelInfo
@@ -53,7 +54,14 @@ class OwnedModel(NamedTuple):
 
     def state(self, *, overruling: bool = False) -> State:
         """Unless it is `overruling` them, photos that another home changed are a ConflictError."""
-        contents = self.remote.contents(self.name)
+        try:
+            contents = self.remote.contents(self.name)
+        except errors.NotFoundError as error:
+            self.home.keys(self.name)  # a wrong name is more likely
+            hint = (
+                f"Check --server. To send it again, run `veilvit-owner train --name {self.name}`."
+            )
+            raise errors.NotFoundError(error.message, hint) from None
         keys, plan = self._keys_of(contents.model), self.home.plan(self.name)
         state = State(keys, plan := with_checksums(plan, contents), contents)
         if contents.model.revision <= plan.revision:  # a lower one was restored from a backup
@@ -95,7 +103,7 @@ class OwnedModel(NamedTuple):
             self.finish_rotation(model := remote.find(name))
             if model is not None:
                 remote.at(model).delete(name)
-                return home.retire(name) if model.key_id == home.keys(name).key_id else None
+                return self._retire() if model.key_id == home.keys(name).key_id else None
             if (made_for := home.plan(name).server) != remote.connection.server:
                 raise errors.NotFoundError(
                     f"This server has no model {name!r}, which was made for {made_for}.",
@@ -104,7 +112,11 @@ class OwnedModel(NamedTuple):
             self.reporter.warn(
                 f"The server had no model {name!r}, so only its keys were set aside."
             )
-            return home.retire(name)
+            return self._retire()
+
+    def _retire(self) -> Path:
+        forget_scenes(self.home, self.name, self.home.plan(self.name).photos)
+        return self.home.retire(self.name)
 
     def _keys_of(self, model: ModelInfo) -> Keys:
         self.finish_rotation(model)

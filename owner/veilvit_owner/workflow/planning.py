@@ -135,7 +135,9 @@ class Restatement:
             if not first.removed
         )
         held_out = {photo.path for photo in self.dataset.for_training()[1]}
-        classes = {photo.label for photo in photos if not photo.removed}
+        stated = [photo for photo in photos if not photo.removed]
+        validated = any(photo.split == "validation" for photo in stated)
+        classes = {photo.label for photo in stated if validated}
         selection: Selection = {split: [] for split in SPLITS}
         for is_known in (True, False):  # a new class needs a validation photo, however small it is
             some = [p for p in new if p not in again and (p.label in classes) == is_known]

@@ -21,6 +21,7 @@ from veilvit_owner.workflow.planning import Restated, Restatement, as_labelled, 
 from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.errors import ConflictError, InputError
 from veilvit_shared.protocol.messages import ModelRequest
+from veilvit_shared.terminal import abridged
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,8 @@ class Statement:
         state, reporter = self.owned.state(), self.owned.reporter
         photos = forgetting.find_photos(state.plan, files)
         self.owned.home.replace_plan(self.owned.name, forgetting.marked(state.plan, photos))
-        reporter.note(f"Photos to erase: {len(photos)}.")
+        for line in abridged([f"Erasing {photo.path} ({photo.label})" for photo in photos]):
+            reporter.note(line)
         self._warn(None, state, "may include copies of these, and stay")
         reporter.warn_of_each(
             f"{photo.path} is still there, so `add` or `sync` on its folder would send it again."

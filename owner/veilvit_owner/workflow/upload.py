@@ -87,7 +87,7 @@ class _Push:
         plan = plan.changed(
             revision=max(plan.revision, model.revision), held=list(shards), proposed=None
         )
-        plan = erase_records(self._owned, keys, plan) if forgetting else plan
+        plan = erase_records(self._owned.home, self._name, plan) if forgetting else plan
         self._owned.home.replace_plan(self._name, plan)
         return model
 

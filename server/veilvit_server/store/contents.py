@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from veilvit_server.store.files import discard
 from veilvit_server.store.jobs import active_job, end_job, queue_job
-from veilvit_server.store.tables import File, Model, Shard, Token
+from veilvit_server.store.tables import File, Job, Model, Shard, Token
 from veilvit_server.store.versions import find_version, serve, versions_of
 from veilvit_shared.errors import ConflictError, RefusedError, RevisionError
 from veilvit_shared.protocol import messages
@@ -36,19 +36,22 @@ def change(session: Session, model: Model, request: messages.ContentsRequest) ->
     """Hold these shards and no others. A job that was working on others starts again."""
     old, job = held(session, model), active_job(session, model.id)
     recipe = request.recipe
-    if (request.shards, request.added_classes) != (by_split(old), model.added_classes):
+    changed = (request.shards, request.added_classes) != (by_split(old), model.added_classes)
+    if changed or request.erase:  # an erasure counts, so that its owner can tell if it is undone
         if request.revision <= model.revision:
             raise RefusedError(f"The new revision must be above {model.revision}.")
+        if not changed:
+            current = update(Job).filter_by(model_id=model.id, revision=model.revision)
+            session.execute(current.values(revision=request.revision))
+        model.revision = request.revision
+    if changed:
         _add_classes(model, request.added_classes)
         _replace_shards(session, model, old, request)
-        model.revision = request.revision
-        if job:
-            end_job(session, job, "cancelled", "Cancelled, since its photos have changed")
-            if recipe is None and all(request.shards.values()):
-                recipe = messages.Recipe(**job.request["recipe"])
-        _discard_unheld(session, model, of_trainers=True)
-    else:
-        _discard_unheld(session, model)
+    if changed and job:
+        end_job(session, job, "cancelled", "Cancelled, since its photos have changed")
+        if recipe is None and all(request.shards.values()):
+            recipe = messages.Recipe(**job.request["recipe"])
+    _discard_unheld(session, model, of_trainers=changed)
     if request.erase and model.served_version:
         for version in versions_of(session, model):
             version.to_erase = version.learned_from_removed

@@ -72,11 +72,10 @@ class RecentScenes:
         self._database.execute(f"DELETE FROM scenes WHERE id IN ({oldest})")
 
     def forget(self, colours: Floats | None) -> None:
-        """The scenes with these colours, or all of them if the colours are not known."""
-        for identifier, known in self._database.execute(
-            "SELECT id, colours FROM scenes"
-        ).fetchall():
-            if colours is None or abs(np.frombuffer(known, "<f4") - colours).mean() < _SAME_COLOURS:
+        """The scenes that match a row of `colours`, or all of them if those are not known."""
+        for identifier, own in self._database.execute("SELECT id, colours FROM scenes").fetchall():
+            gaps = 0 if colours is None else abs(np.frombuffer(own, "<f4") - colours).mean(axis=1)
+            if np.min(gaps) < _SAME_COLOURS:
                 self._database.execute("DELETE FROM scenes WHERE id = ?", [identifier])
 
     def close(self) -> None:
