@@ -10,7 +10,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("veilvit needs Python 3.11 or later. Name one: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -c constraints.txt -e ".[experiments,server,dev]"
+	$(BIN)/python -m pip install -c constraints.txt -e ".[dicom,experiments,server,dev]"
 	@touch $@
 
 demo: install
