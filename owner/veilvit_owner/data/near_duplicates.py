@@ -28,12 +28,15 @@ def find_near_duplicates(
     """
     if not prints:
         return {}
-    colours = np.array([each.colours for each in prints])
+    groups, first_with = DisjointSet(range(len(prints))), dict[int, int]()
+    for number, each in enumerate(prints):
+        groups.merge(first_with.setdefault(hash(each.grey.tobytes()), number), number)
+    colours = np.array([each.colours for each in prints], np.float64)
+    colours[:, 0] += 1e-8 * np.arange(len(prints))  # a tree can't divide equal points
     ranks = range(1, min(_CANDIDATES + 1, len(prints)) + 1)
     distances, nearest = KDTree(colours).query(colours, ranks, eps=0.5, workers=-1)
     change = _COPY_COLOUR_CHANGE if only_copies else _LARGEST_COLOUR_CHANGE
     close = distances < change * colours.shape[1] ** 0.5 / 2
-    groups = DisjointSet(range(len(prints)))
     for a, row in enumerate(nearest):
         poses = None
         for rank, b in enumerate(row[close[a]].tolist()):
@@ -42,9 +45,8 @@ def find_near_duplicates(
             poses = poses or Poses(detail(prints[a].grey), _TURNS)
             crops = _CROPS if rank <= _CANDIDATES_FOR_CROPS and not only_copies else _CROPS[:1]
             guesses = (poses.guess(detail(prints[b].grey, c), _FURTHEST_SHIFT) for c in crops)
-            if np.array_equal(prints[a].grey, prints[b].grey) or any(
-                guess and guess.refined().is_same_scene for guess in guesses
-            ):
+            if any(guess and guess.refined().is_same_scene for guess in guesses):
                 groups.merge(a, b)
         report((a + 1) / len(prints))
-    return {other: min(group) for group in groups.subsets() for other in sorted(group)[1:]}
+    ordered = map(sorted, groups.subsets())
+    return {other: first for first, *others in ordered for other in others}
