@@ -103,7 +103,7 @@ class Client(AbstractContextManager["Client"]):
         return encrypt_photo(self.invitation.cipher, photo)
 
     def predict(self, photo: Photo, *, top: int = 3) -> Prediction:
-        """Classify `photo`: a path, a file's bytes, a Pillow image or a uint8 array.
+        """Classify `photo`: a path, a file's bytes, a Pillow image, an array or a tensor.
 
         The answer lists the `top` likeliest classes. An unreadable photo raises PhotoError.
         """
@@ -113,6 +113,10 @@ class Client(AbstractContextManager["Client"]):
         self, photos: Iterable[Photo | PhotoError], *, top: int = 3
     ) -> Iterator[Prediction | PhotoError]:
         """The `top` classes for each of `photos`. An unreadable one yields its PhotoError."""
+        if isinstance(photos, str | bytes) or not isinstance(photos, Iterable):
+            raise InputError(
+                f"`photos` is one {type(photos).__name__}.", "Pass a list, or call `predict`."
+            )
 
         def ask(batch: list[Pixels | PhotoError]) -> list[Prediction | PhotoError]:
             readable = [tiles for tiles in batch if not isinstance(tiles, PhotoError)]

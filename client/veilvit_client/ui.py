@@ -13,8 +13,9 @@ from typing import Any
 
 from veilvit_client.client import Client
 from veilvit_shared.errors import InputError, VeilvitError
+from veilvit_shared.photos.opening import MAX_FILE_BYTES
 from veilvit_shared.photos.pictures import data_url
-from veilvit_shared.photos.reading import MAX_FILE_BYTES, read_for
+from veilvit_shared.photos.reading import read_for
 
 _TOP = 5
 _CLOSED = "06"  # the TCP state TIME_WAIT, which has no owner

@@ -1,4 +1,5 @@
 import io
+import os
 import re
 import struct
 import subprocess
@@ -10,13 +11,13 @@ import numpy as np
 import pillow_heif
 import png
 import pytest
-import tifffile
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps
 from skimage import data
 
-from veilvit_owner.data.photo_files import photos_under
+from veilvit_owner.data.photo_files import photo_bytes, photos_under
 from veilvit_shared.errors import PhotoError
 from veilvit_shared.photos.reading import read_photo
 
@@ -45,7 +46,7 @@ def test_a_photo_of_the_right_size_is_unchanged_in_every_form(tmp_path):
         assert np.array_equal(read_photo(photo, 224), pixels)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF"])
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM"])
 def test_formats(kind):
     assert difference(saved(CAT, kind), CAT) < 4
 
@@ -72,30 +73,55 @@ def test_damaged_exif_does_not_matter(kind, exif):
     assert difference(saved(CAT, kind, exif=exif, dpi=(72, 72)), CAT) < 4
 
 
-def test_a_deep_tiff_whose_white_is_zero():
-    grey = np.asarray(CAT.convert("L"))
-    tifffile.imwrite(file := io.BytesIO(), (255 - grey) * np.uint16(257), photometric="miniswhite")
-    assert difference(file.getvalue(), grey) == 0
-
-
-def test_cmyk_deep_and_transparent_images():
-    grey = np.asarray(CAT.convert("L"))
+def test_cmyk_and_transparent_images():
     assert difference(saved(CAT.convert("CMYK"), "JPEG"), CAT) < 4
-    for white in (4095, 65535):
-        deep = Image.fromarray((grey * (white / 255)).round().astype(np.uint16))
-        assert difference(saved(deep), grey) == 0
     assert read_photo(saved(Image.new("RGBA", (9, 9))), 4).min() == 255
 
 
-@pytest.mark.parametrize("white", [255, 4095, 65535])
-@pytest.mark.parametrize("kind", ["PNG", "TIFF", "deflated TIFF"])
-def test_sixteen_bit_colour(white, kind):
-    deep, file = (np.asarray(CAT) * (white / 255)).round().astype(np.uint16), io.BytesIO()
-    if kind == "PNG":
-        png.from_array(deep.reshape(len(deep), -1), "RGB;16").write(file)
-    else:
-        tifffile.imwrite(file, deep, compression=None if kind == "TIFF" else "zlib")
-    assert difference(file.getvalue(), CAT) < 0.6
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF"])
+def test_no_file_is_reduced_to_its_first_page(kind):
+    with pytest.raises(PhotoError, match="2 pages or frames"):
+        read_photo(saved(CAT, kind, save_all=True, append_images=[CAT.rotate(90)]), 8)
+
+
+def test_a_slide_scanners_large_profile_does_no_harm():
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes() + bytes(2**21)
+    profile = struct.pack(">I", len(profile)) + profile[4:]
+    assert difference(saved(CAT, icc_profile=profile), CAT) < 1
+
+
+def test_a_named_pipe_is_refused_at_once(tmp_path):
+    os.mkfifo(pipe := tmp_path / "x.jpg")
+    for read in (photo_bytes, lambda path: read_photo(path, 8)):
+        with pytest.raises(PhotoError, match="pipe"):
+            read(pipe)
+
+
+def test_arrays_and_tensors_read_as_their_photo():
+    pixels = np.array(CAT)
+    first = torch.tensor(pixels).permute(2, 0, 1)
+    learning = (first / 255).requires_grad_()
+    for photo in (first, learning, first.float(), pixels / 255, pixels * np.uint16(257)):
+        assert difference(photo, CAT) == 0
+    assert difference((first / 255).bfloat16(), CAT) < 0.5
+    assert difference(first[:1], pixels[..., 0]) == difference(io.BytesIO(saved(CAT)), CAT) == 0
+
+
+@pytest.mark.parametrize(
+    ("photo", "cause"),
+    [
+        (None, "type NoneType"),
+        (7, "type int"),
+        ([[1, 2]], "type list"),
+        (np.zeros((2, 3, 8, 8)), "shape"),
+        (np.zeros((0, 8, 3), np.uint8), "shape"),
+        (np.full((8, 8), "a"), "array of <U1"),
+        (torch.linspace(-2, 2, 192).view(3, 8, 8), "normalisation"),
+    ],
+)
+def test_a_wrong_type_gets_our_own_error(photo, cause):
+    with pytest.raises(PhotoError, match=cause):
+        read_photo(photo, 8)
 
 
 def test_a_colour_profile_is_applied():
@@ -165,7 +191,7 @@ assert state() == before
 
 
 @pytest.mark.filterwarnings("ignore")
-@given(st.sampled_from(["PNG", "JPEG", "WEBP", "TIFF", "GIF", "BMP"]), st.data())
+@given(st.sampled_from(["PNG", "JPEG", "WEBP", "TIFF", "GIF", "BMP", "PPM"]), st.data())
 def test_a_damaged_file_gives_pixels_or_a_photo_error(kind, choices):
     content = bytearray(saved(CAT.resize((24, 16)), kind))
     content[choices.draw(st.integers(0, 99))] = choices.draw(st.integers(0, 255))

@@ -1,18 +1,38 @@
-"""Files in folders and in zip archives. A member's path runs through its archive: a.zip/b/c.jpg."""
+"""Files in folders, zip archives and memory. A member has a path such as a.zip/b/c.jpg."""
 
 import functools
 import hashlib
+import os
+import secrets
+import weakref
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.photos.finding import find_files, is_clutter, is_photo
-from veilvit_shared.photos.reading import MAX_FILE_BYTES
+from veilvit_shared.photos.opening import check_file_size, open_file
 
 _DEEPEST_MEMBER = 64
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+
+
+class HeldPhotos:
+    """Files that exist only in this process, and only as long as this object does."""
+
+    def __init__(self) -> None:
+        self.root = Path(f"/in-memory-{secrets.token_hex(4)}")
+        self.files: dict[str, Callable[[], bytes]] = {}
+        _HELD[self.root.name] = self
+
+    def add(self, name: str, fetch: Callable[[], bytes]) -> Path:
+        self.files[name] = fetch
+        return self.root / name
+
+
+_HELD = weakref.WeakValueDictionary[str, HeldPhotos]()
 
 
 class _Archive:
@@ -36,6 +56,11 @@ class _Archive:
                 continue
             if member.flag_bits & 1:
                 raise InputError(f"{path} needs a password.", "Unpack it, and give the folder.")
+            if member.compress_type not in _METHODS:
+                raise InputError(
+                    f"{path} is compressed by a method that Python lacks, such as Deflate64.",
+                    "Unpack it, and give the folder.",
+                )
             place = path
             for part in parts:
                 self.children[place].add(place / part)
@@ -47,16 +72,36 @@ def is_archive(path: Path) -> bool:
     return path.suffix.lower() == ".zip" and path.is_file()
 
 
+def entries(parent: Path) -> list[Path]:
+    return folders(parent) + files_in(parent)
+
+
 def folders(parent: Path) -> list[Path]:
-    if archive := _archive_of(parent):
-        return sorted(path for path in archive.children[parent] if path not in archive.members)
-    return sorted(path for path in parent.iterdir() if path.is_dir() and not is_clutter(path.name))
+    return _children(parent, are_folders=True)
 
 
 def files_in(parent: Path) -> list[Path]:
+    return _children(parent, are_folders=False)
+
+
+def _children(parent: Path, are_folders: bool) -> list[Path]:
     if archive := _archive_of(parent):
-        return sorted(path for path in archive.children[parent] if path in archive.members)
-    return sorted(path for path in parent.iterdir() if not (path.is_dir() or is_clutter(path.name)))
+        inside = archive.children.get(parent, ())
+        names = [path.name for path in inside if (path not in archive.members) == are_folders]
+    else:
+        with os.scandir(parent) as found:
+            names = [entry.name for entry in found if entry.is_dir() == are_folders]
+    return [parent / name for name in sorted(names) if not is_clutter(name)]
+
+
+def is_file(path: Path) -> bool:
+    archive = _archive_of(path)
+    return path in archive.members if archive else bool(_held(path)) or os.path.isfile(path)  # noqa: PTH113 - never raises
+
+
+def size_of(path: Path) -> int:
+    archive = _archive_of(path)
+    return archive.members[path].file_size if archive else path.stat().st_size
 
 
 def files_under(parent: Path) -> Iterator[Path]:
@@ -77,16 +122,16 @@ def photos_under(parent: Path) -> Iterator[Path]:
 
 
 def photo_bytes(path: Path) -> bytes:
+    if fetch := _held(path):
+        return fetch()
     try:
+        check_file_size(size := size_of(path))
         archive = _archive_of(path)
-        size = archive.members[path].file_size if archive else path.stat().st_size
-        if size > MAX_FILE_BYTES:
-            raise PhotoError(f"It is over {MAX_FILE_BYTES // 2**20:,} MiB.", "Save a smaller copy.")
-        with archive.zip.open(archive.members[path]) if archive else path.open("rb") as file:
+        with archive.zip.open(archive.members[path]) if archive else open_file(path) as file:
             return file.read(size)
     except KeyError:
         raise PhotoError("It is not in the archive.", "Check the archive.") from None
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
+    except (OSError, EOFError, zipfile.BadZipFile, zlib.error, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise PhotoError(f"It can't be read: {cause}.", "Check the file.") from None
 
@@ -101,6 +146,11 @@ def file_digest(path: Path) -> str:
         return digest(photo_bytes(path))
     except PhotoError:
         return ""
+
+
+def _held(path: Path) -> Callable[[], bytes] | None:
+    held = _HELD.get(path.parent.name) if _HELD else None
+    return held.files.get(path.name) if held else None
 
 
 def _archive_of(path: Path) -> _Archive | None:

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from veilvit_owner.data.datasets import Labelled, readable
+from veilvit_owner.data.datasets import readable
+from veilvit_owner.data.listing import Labelled
 from veilvit_owner.data.photo_files import photo_bytes
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.cipher.tiling import Pixels, Tiling
 from veilvit_shared.errors import PhotoError
-from veilvit_shared.photos.reading import read_each, read_for, read_photo_and_side
+from veilvit_shared.photos.reading import read_each, read_for, short_side
 from veilvit_shared.training.examples import class_by_class
 
 _PHOTOS_MEASURED = 41
@@ -32,7 +33,7 @@ def typical_side(photos: Sequence[Labelled]) -> float:
     sides = []
     for photo in random.Random(0).sample(photos, min(len(photos), _PHOTOS_MEASURED)):
         with suppress(PhotoError):
-            sides.append(read_photo_and_side(photo_bytes(photo.path), 1)[1])
+            sides.append(short_side(photo_bytes(photo.path)))
     return statistics.median_low(sides or [math.inf])
 
 

@@ -9,14 +9,14 @@ from veilvit_owner.experiments.inputs import Photos, conventional, seeded_keys
 from veilvit_owner.options import Options
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.photos.pictures import png, sheet
-from veilvit_shared.photos.reading import read_for, read_photo_and_side
+from veilvit_shared.photos.reading import read_for, short_side
 
 _FIXED = (128, 512)
 
 
 def figure4(image: Path) -> Findings:
     try:
-        alone = Photos([], [], [], ["a", "b"], read_photo_and_side(image, 1)[1])
+        alone = Photos([], [], [], ["a", "b"], short_side(image))
     except PhotoError as error:
         raise InputError(f"{image}: {error.message}", error.hint) from None
     restricted = Options(scheme="paper", fixed_blocks=_FIXED[0], fixed_pixels=_FIXED[1])

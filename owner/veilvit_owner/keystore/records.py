@@ -19,7 +19,7 @@ class Keys(Message):
     """keys.json: all that is needed to query or decrypt a model."""
 
     format: Literal["veilvit-keys"] = "veilvit-keys"
-    version: Literal[1, 2] = 1
+    version: Literal[1, 2, 3] = 1
     key_id: Identifier
     backbone: str
     normalisation: Normalisation

@@ -12,7 +12,7 @@ from veilvit_shared.protocol.messages import MAX_CLASSES, Identifier, Message, M
 
 class Invitation(Message):
     format: Literal["veilvit-invitation"] = "veilvit-invitation"
-    version: Literal[1, 2] = 1
+    version: Literal[1, 2, 3] = 1
     id: Identifier | None = None  # by which the owner can revoke it
     server: str
     authority: str | None = Field(default=None, repr=False)  # a private CA's certificate, as PEM

@@ -15,6 +15,7 @@ Strength = Annotated[float, Field(ge=0, le=4)]
 Pixels = NDArray[np.uint8]
 Value = TypeVar("Value", bound=np.generic)
 TURNS = 8
+BIT_DEPTHS = (8, 10, 12, 14, 16)
 
 
 def turn(tiles: NDArray[Value], turns: NDArray[np.intp]) -> NDArray[Value]:
@@ -30,6 +31,18 @@ def turn(tiles: NDArray[Value], turns: NDArray[np.intp]) -> NDArray[Value]:
     return turned
 
 
+class Window(Message):
+    """The values of a scan that become black and white."""
+
+    low: float
+    high: float
+    usual: tuple[float, float]  # what the training photos span, to tell a query on another scale
+    narrowest: float  # the least range of any usual one of them
+
+    def __str__(self) -> str:
+        return f"{self.low:g}:{self.high:g}"
+
+
 class Tiling(Message):
     """A square grid of cells, centred on the photo, with one tile in the middle of each cell."""
 
@@ -42,6 +55,8 @@ class Tiling(Message):
     standard_turns: bool = False  # if turned: by each tile's own slope, and not at random
     tint: tuple[Strength, Strength] = (0, 0)  # for a detailed photo and a smooth one
     grain: float = Field(default=0, ge=0, le=64)  # a deviation, in levels of 255
+    window: Window | None = None  # for images of more than 8 bits
+    bit_depths: tuple[Annotated[int, Field(ge=1, le=32)], ...] = (8, 12, 16)  # tried if it has none
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -52,9 +67,9 @@ class Tiling(Message):
         return self
 
     @property
-    def format_version(self) -> Literal[1, 2]:
-        """Of a file that holds it. A reader of version 1 would turn the tiles at random."""
-        return 2 if self.standard_turns else 1
+    def format_version(self) -> Literal[1, 2, 3]:
+        """Of a file that holds it, so that a reader that would ignore a field refuses it."""
+        return 3 if self.window else 2 if self.standard_turns else 1
 
     @property
     def grid(self) -> int:

@@ -5,10 +5,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-NOT_A_PHOTO = "its name is not that of a JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP or GIF."
-_PHOTO_NAME = re.compile(
-    r"\.(jpe?g|jpe|jfif|png|hei[cf]|hif|webp|tiff?|bmp|gif|avif)$", re.IGNORECASE
+FORMATS = "JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP, GIF, PGM, PPM or DICOM"
+NOT_A_PHOTO = f"its name is not that of a {FORMATS} file."
+_PHOTO_SUFFIX = re.compile(
+    r"\.(jpe?g|jpe|jfif|png|hei[cf]|hif|webp|tiff?|bmp|gif|avif|p[gpn]m|dcm|dicom|ima)$",
+    re.IGNORECASE,
 )
+# Scanners write names such as IM0001 and 1.2.840.113619.
+_NUMBERED = re.compile(r"[^.]*\d(\.\d+)*")
 _CLUTTER = {
     *("__macosx", "icon\r", "thumbs.db", "desktop.ini", "$recycle.bin", "lost+found", "@eadir"),
     *("system volume information", "@recycle", "#recycle", "#snapshot"),
@@ -21,8 +25,12 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.casefold() in _CLUTTER
 
 
+def has_photo_suffix(name: str) -> bool:
+    return _PHOTO_SUFFIX.search(name) is not None
+
+
 def is_photo(name: str) -> bool:
-    return not is_clutter(name) and _PHOTO_NAME.search(name) is not None
+    return not is_clutter(name) and bool(has_photo_suffix(name) or _NUMBERED.fullmatch(name))
 
 
 def find_files(folder: Path) -> Iterator[Path]:

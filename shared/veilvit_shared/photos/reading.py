@@ -2,22 +2,26 @@
 
 import io
 import math
+import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms
 
 from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.cipher.base import Cipher
-from veilvit_shared.cipher.tiling import Pixels, Tiling
+from veilvit_shared.cipher.tiling import BIT_DEPTHS, Pixels, Tiling
 from veilvit_shared.errors import PhotoError
 from veilvit_shared.parallel import Item, Result, in_parallel
-from veilvit_shared.photos.bit_depth import in_eight_bits
-from veilvit_shared.photos.opening import MAX_PIXELS, Source, open_image
+from veilvit_shared.photos.arrays import from_array
+from veilvit_shared.photos.decoding import Decoded, decode
+from veilvit_shared.photos.opening import MAX_PIXELS, open_file
+from veilvit_shared.photos.scans import Scan
 
-MAX_FILE_BYTES = 2**30
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -28,13 +32,20 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-Photo = Source | Image.Image | Pixels
+
+class Array(Protocol):
+    """Such as NumPy's, or a tensor."""
+
+    def __array__(self) -> Any: ...
+
+
+Photo = str | Path | bytes | Image.Image | Array
 
 
 def read_for(tiling: Tiling, photo: Photo) -> Pixels:
     """A photo as this tiling takes it: (rows, columns, 3)."""
     multiple = SCHEMES[tiling.scheme].crop_multiple(tiling)
-    return read_photo_and_side(photo, tiling.image_size, multiple)[0]
+    return read_photo(photo, tiling.image_size, tiling, multiple)
 
 
 def encrypt_photo(cipher: Cipher, photo: Photo) -> Pixels:
@@ -42,32 +53,53 @@ def encrypt_photo(cipher: Cipher, photo: Photo) -> Pixels:
     return cipher.encrypt(read_for(cipher.tiling, photo)[None])[0]
 
 
-def read_photo(photo: Photo, size: int) -> Pixels:
-    """A photo's upright central square in sRGB, as (size, size, 3)."""
-    return read_photo_and_side(photo, size)[0]
+def read_photo(photo: Photo, size: int, tiling: Tiling | None = None, multiple: int = 1) -> Pixels:
+    """A photo's upright central square in sRGB, as (size, size, 3).
+
+    A scan is windowed as `tiling` says. The square's side is first cut to a `multiple`.
+    """
+    with opened(photo) as image:
+        if isinstance(image, Scan):
+            window, depths = (tiling.window, tiling.bit_depths) if tiling else (None, BIT_DEPTHS)
+            image = image.in_eight_bits(window, depths)
+        elif image is not photo and image.format != "HEIF":  # its draft may predate an edit
+            # JPEG decodes quickly at 1/2, 1/4 or 1/8; the margin keeps the resize in charge.
+            image.draft(None, (math.ceil(1.5 * size),) * 2)
+        return _square(image, size, multiple)
 
 
-def read_photo_and_side(photo: Photo, size: int, multiple: int = 1) -> tuple[Pixels, int]:
-    """Also the original's short side. The square's side is first cut to a `multiple`."""
+def short_side(photo: Photo) -> int:
+    with opened(photo) as image:
+        return min(image.values.shape[:2] if isinstance(image, Scan) else image.size)
+
+
+@contextmanager
+def opened(photo: Photo) -> Iterator[Decoded]:
+    """Whatever goes wrong with it, here or while it is used, is a PhotoError."""
     try:
-        if isinstance(photo, np.ndarray):
-            photo = _from_array(photo)
-        if isinstance(photo, Image.Image):
-            return _square(photo, getattr(photo, "filename", None), size, multiple), min(photo.size)
-        with open_image(photo) as image:
-            side = min(image.size)
-            if image.format != "HEIF":  # its draft is a thumbnail, which may predate an edit
-                # JPEG decodes quickly at 1/2, 1/4 or 1/8; the margin keeps the resize in charge.
-                image.draft(None, (math.ceil(1.5 * size),) * 2)
-            return _square(image, photo, size, multiple), side
+        if isinstance(photo, bytes | bytearray | memoryview):
+            yield decode(io.BytesIO(photo))
+        elif isinstance(photo, str | os.PathLike):
+            with open_file(Path(photo)) as file:
+                yield decode(file)
+        elif isinstance(photo, Image.Image):
+            yield from_array(photo) if photo.mode.startswith(("I", "F")) else photo
+        elif hasattr(photo, "__array__"):
+            yield from_array(photo)
+        elif hasattr(photo, "read"):
+            yield decode(io.BytesIO(photo.read()))
+        else:
+            raise PhotoError(
+                f"It is of type {type(photo).__name__}, and not a photo.",
+                "Pass a path, a file's bytes, a Pillow image, an array or a tensor.",
+            )
+    except PhotoError:
+        raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         cause = f"It has more than {MAX_PIXELS // 10**6} megapixels."
         raise PhotoError(cause, "Save a smaller copy.") from None
-    except UnidentifiedImageError:
-        cause = "It is empty, or not an image in a known format."
-        raise PhotoError(cause, "Use JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP or GIF.") from None
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error) as error:
-        cause = getattr(error, "strerror", None) or str(error).strip()
+    except Exception as error:  # given a damaged file, decoders raise errors of every kind
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split()).rstrip(".")
         raise PhotoError(f"It can't be read: {cause}.", "Check the file.") from None
 
 
@@ -85,18 +117,8 @@ def read_each(
     return in_parallel(attempt, photos, threads)
 
 
-def _from_array(array: Pixels) -> Image.Image:
-    if array.dtype != np.uint8 or array.shape[2:] not in ((), (3,), (4,)) or array.ndim < 2:
-        raise PhotoError(
-            f"It is an array of {array.dtype} with shape {array.shape}.",
-            "Pass uint8 as (rows, columns), or with 3 or 4 channels last.",
-        )
-    return Image.fromarray(array)
-
-
-def _square(image: Image.Image, source: Source | None, size: int, multiple: int) -> Pixels:
-    profile = image.info.get("icc_profile")
-    flat = _on_white(in_eight_bits(image, source))
+def _square(image: Image.Image, size: int, multiple: int) -> Pixels:
+    profile, flat = image.info.get("icc_profile"), on_white(image)
     side = min(flat.size) // multiple * multiple or min(flat.size)
     left, top = (flat.width - side) / 2, (flat.height - side) / 2
     box = (left, top, left + side, top + side)
@@ -108,7 +130,7 @@ def _square(image: Image.Image, source: Source | None, size: int, multiple: int)
     return np.asarray(_in_srgb(square, profile))
 
 
-def _on_white(image: Image.Image) -> Image.Image:
+def on_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
