@@ -4,8 +4,8 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from veilvit_client import Invitation, Prediction
+from veilvit_owner.data.listing import DataSource
 from veilvit_owner.keystore.home import Home
-from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
 from veilvit_shared import errors
 from veilvit_shared.errors import *  # noqa: F403
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from veilvit_owner.dry_run import DryRun
     from veilvit_owner.dry_run import dry_run as preview_upload
     from veilvit_owner.key_bundles import export_keys, import_keys
+    from veilvit_owner.options import Options
     from veilvit_owner.owner import Owner
     from veilvit_owner.watermark.registration import Registration
     from veilvit_owner.watermark.verification import Verification
@@ -26,10 +27,10 @@ if TYPE_CHECKING:
     from veilvit_owner.workflow.export import ExportedModel, load_exported
 
 __all__ = [
-    "Audit", "Changes", "DryRun", "Evaluation", "ExportedModel", "Home", "Invitation",
-    "InvitationInfo", "JobInfo", "ModelInfo", "Options", "Owner", "Prediction", "Registration",
-    "Reporter", "Verification", "VersionInfo", "audit_photos", "export_keys", "import_keys",
-    "load_exported", "preview_upload", "verify_watermark",
+    "Audit", "Changes", "DataSource", "DryRun", "Evaluation", "ExportedModel", "Home",
+    "Invitation", "InvitationInfo", "JobInfo", "ModelInfo", "Options", "Owner", "Prediction",
+    "Registration", "Reporter", "Verification", "VersionInfo", "audit_photos", "export_keys",
+    "import_keys", "load_exported", "preview_upload", "verify_watermark",
 ]  # fmt: skip
 __all__ += errors.__all__
 
@@ -40,6 +41,7 @@ _LATE = {
     "DryRun": "dry_run:DryRun",
     "Evaluation": "workflow.evaluation:Evaluation",
     "ExportedModel": "workflow.export:ExportedModel",
+    "Options": "options:Options",
     "Owner": "owner:Owner",
     "Registration": "watermark.registration:Registration",
     "Verification": "watermark.verification:Verification",

@@ -3,16 +3,17 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from PIL import Image
 
 from veilvit_owner.audit.template import refuse_shared_layout
-from veilvit_owner.data.datasets import Labelled, find_dataset
+from veilvit_owner.data.datasets import Photos, find_dataset
+from veilvit_owner.data.listing import Labelled
 from veilvit_owner.data.sampling import draw_sample
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.preparation import choose
+from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import weights_bytes
 from veilvit_shared.photos.pictures import sheet
 from veilvit_shared.terminal import abridged
@@ -27,6 +28,7 @@ class DryRun:
     all_problems: list[str]
     upload_bytes: int
     picture: Image.Image
+    notes: list[str]  # how the photos were read
 
 
 class _Recorder(Reporter):
@@ -34,6 +36,11 @@ class _Recorder(Reporter):
         self._reporter = reporter
         self.shown: list[str] = []
         self.all: list[str] = []
+        self.notes: list[str] = []
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+        self._reporter.note(text)
 
     def warn(self, text: str) -> None:
         self.warn_of_each([text])
@@ -47,11 +54,24 @@ class _Recorder(Reporter):
 
 
 def dry_run(
-    photos: str | Path, options: Options | None = None, reporter: Reporter | None = None
+    photos: Photos, options: Options | None = None, reporter: Reporter | None = None
 ) -> DryRun:
-    """What `photos` and `options` would send, or their InputError. `reporter` gets progress."""
-    dataset, recorder = find_dataset(Path(photos)), _Recorder(reporter or Reporter())
-    keys, selection = choose(dataset, options := options or Options(), None, recorder)
+    """What `photos` and `options` would send, or their InputError.
+
+    `reporter` gets notes and progress, and the problems that led up to an error.
+    """
+    recorder = _Recorder(reporter := reporter or Reporter())
+    try:
+        return _preview(photos, options or Options(), recorder)
+    except InputError:
+        for text in recorder.shown:
+            reporter.warn(text)
+        raise
+
+
+def _preview(photos: Photos, options: Options, recorder: _Recorder) -> DryRun:
+    dataset = find_dataset(photos, recorder)
+    keys, selection = choose(dataset, options, None, recorder)
     cipher, tiling = keys.cipher, keys.cipher.tiling
     if cipher.warning:
         recorder.warn(cipher.warning)
@@ -72,4 +92,5 @@ def dry_run(
         all_problems=recorder.all,
         upload_bytes=weights_bytes(keys.network) + sent * tiling.tiles * tiling.values,
         picture=sheet({title: list(pictures) for title, pictures in columns.items()}),
+        notes=recorder.notes,
     )

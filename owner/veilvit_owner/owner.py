@@ -7,8 +7,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from veilvit_client import Client
-from veilvit_owner.data.datasets import Labelled, find_dataset
+from veilvit_client import Client, Photo
+from veilvit_owner.data.datasets import Photos
+from veilvit_owner.data.in_memory import held_files
+from veilvit_owner.data.listing import Dataset, Labelled
 from veilvit_owner.keystore.home import Home
 from veilvit_owner.keystore.plan import RecipeName
 from veilvit_owner.keystore.records import Keys
@@ -16,7 +18,7 @@ from veilvit_owner.options import Asked, Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.settings import Settings
 from veilvit_owner.workflow.changes import Changes
-from veilvit_owner.workflow.evaluation import Evaluation, evaluate
+from veilvit_owner.workflow.evaluation import Evaluation, count_uploaded, evaluate
 from veilvit_owner.workflow.jobs import Training, follow
 from veilvit_owner.workflow.owned import OwnedModel
 from veilvit_owner.workflow.recipes import check_training
@@ -41,7 +43,8 @@ class Owner(AbstractContextManager["Owner"]):
     of these five that is left out is read from its VEILVIT_ variable. `reporter` receives notes,
     warnings and progress.
 
-    In every method, `name` is the model's, and `photos` is a folder, zip or CSV. Bad arguments,
+    In every method, `name` is the model's, and `photos` is a folder, zip or table, a pandas frame,
+    a sequence of (image, label), a dict of those by split, or a `DataSource`. Bad arguments,
     missing keys and an `out` that exists raise InputError. A model that the server lacks raises
     NotFoundError, and one under other keys KeyMismatchError. Any call may also raise another
     RefusedError, UnreachableError or BadReplyError.
@@ -77,7 +80,7 @@ class Owner(AbstractContextManager["Owner"]):
 
     def upload(
         self,
-        photos: str | Path | None = None,
+        photos: Photos | None = None,
         *,
         name: str,
         options: Asked | None = None,
@@ -86,12 +89,13 @@ class Owner(AbstractContextManager["Owner"]):
     ) -> ModelInfo:
         """The first half of `train`, which later uses these `options`, `epochs` and `recipe`."""
         with (owned := self._owned(name)).changing():
-            self._pick_up(owned, photos, options, epochs, recipe)
+            dataset = None if photos is None else owned.read(photos)
+            self._pick_up(owned, dataset, options, epochs, recipe)
             return push(owned, None)
 
     def add(
         self,
-        photos: str | Path,
+        photos: Photos,
         *,
         name: str,
         epochs: int | None = None,
@@ -107,13 +111,14 @@ class Owner(AbstractContextManager["Owner"]):
         """
         check_training(epochs)
         with (owned := self._owned(name)).changing():
-            self._statement(owned, keep_near_duplicates, keep_shared_layout).add(Path(photos))
+            dataset = owned.read(photos)
+            self._statement(owned, keep_near_duplicates, keep_shared_layout).add(dataset)
             model = push(owned, Training(epochs))
         return self._trained(owned, model, detach)
 
     def sync(
         self,
-        photos: str | Path,
+        photos: Photos,
         *,
         name: str,
         confirm: Callable[[Changes], bool] | None = None,
@@ -131,7 +136,8 @@ class Owner(AbstractContextManager["Owner"]):
         check_training(epochs)
         with (owned := self._owned(name)).changing():
             statement = self._statement(owned, keep_near_duplicates, keep_shared_layout)
-            if not statement.sync(Path(photos), confirm):
+            dataset = owned.read(photos)
+            if not statement.sync(dataset, confirm):
                 return self.status(name)
             model = push(owned, Training(epochs))
         return self._trained(owned, model, detach)
@@ -139,28 +145,28 @@ class Owner(AbstractContextManager["Owner"]):
     def forget(
         self,
         name: str,
-        files: str | Path | Iterable[str | Path],
+        files: str | Path | Iterable[Photo],
         *,
         epochs: int | None = None,
         detach: bool = False,
     ) -> ModelInfo:
         """Erase the photos that were sent from these `files` or folders, which may be gone.
 
-        It trains a version without them, and the versions that learned from them are erased once
-        another is served. A dishonest server may keep copies. A file that the model has no record
-        of raises InputError. `epochs` and `detach` are as in `train`.
+        For photos that were sent from memory, pass those images. It trains a version without them,
+        and the versions that learned from them are erased once another is served. A dishonest
+        server may keep copies. A file that the model has no record of raises InputError. `epochs`
+        and `detach` are as in `train`.
         """
         check_training(epochs)
         with (owned := self._owned(name)).changing():
-            self._statement(owned).forget(
-                map(Path, [files] if isinstance(files, str | Path) else files)
-            )
+            with held_files([files] if isinstance(files, str | Path) else files) as paths:
+                self._statement(owned).forget(paths)
             model = push(owned, Training(epochs))
         return self._trained(owned, model, detach)
 
     def train(
         self,
-        photos: str | Path | None = None,
+        photos: Photos | None = None,
         *,
         name: str,
         options: Asked | None = None,
@@ -176,7 +182,8 @@ class Owner(AbstractContextManager["Owner"]):
         the job fails or is cancelled, and ConflictError if the name is taken or another job runs.
         """
         with (owned := self._owned(name)).changing():
-            self._pick_up(owned, photos, options, epochs, recipe)
+            dataset = None if photos is None else owned.read(photos)
+            self._pick_up(owned, dataset, options, epochs, recipe)
             model = push(owned, Training(epochs, recipe))
         return self._trained(owned, model, detach)
 
@@ -249,19 +256,23 @@ class Owner(AbstractContextManager["Owner"]):
         newest = max((each.number for each in model.versions), default=None)
         return self._serve(model, newest if version is None else version)
 
-    def evaluate(self, name: str, photos: str | Path, *, version: int | None = None) -> Evaluation:
+    def evaluate(self, name: str, photos: Photos, *, version: int | None = None) -> Evaluation:
         """Accuracy on labelled photos or their test split, of `version` or the served one."""
         return self.compare(name, photos, [self.status(name).version(version).number])[0]
 
     def compare(
-        self, name: str, photos: str | Path, versions: Iterable[int] | None = None
+        self, name: str, photos: Photos, versions: Iterable[int] | None = None
     ) -> list[Evaluation]:
         """`evaluate` for each of `versions`, by default all that are kept."""
-        dataset = find_dataset(Path(photos))
-        dataset.report_passed_over(self._reporter)
-        (model, keys), results = self._owned(name).current(), list[Evaluation]()
+        dataset = (owned := self._owned(name)).read(photos)
+        (model, keys), results = owned.current(), list[Evaluation]()
         chosen = [model.version(each) for each in versions] if versions else model.versions
-        tested, plan = dataset.for_testing(), self.home.plan(name)
+        tested = dataset.for_testing()
+        if uploaded := count_uploaded(tested, self.home, name):
+            self._reporter.warn(
+                f"{uploaded} of these {len(tested)} photos were uploaded for training or "
+                "validation, or are copies of such photos, so expect less on new ones."
+            )
         for version in chosen or [model.version()]:
             if unknown := set(keys.classes[version.classes :]) & {photo.label for photo in tested}:
                 self._reporter.warn(
@@ -269,14 +280,14 @@ class Owner(AbstractContextManager["Owner"]):
                     "so it gets those photos wrong."
                 )
             with self._client(name, keys, version.number) as client:
-                results.append(evaluate(client, tested, plan, self._reporter, warn=not results))
+                results.append(evaluate(client, tested, self._reporter, uploaded))
         return results
 
     def report(
         self,
         name: str,
         out: str | Path,
-        photos: str | Path | None = None,
+        photos: Photos | None = None,
         *,
         audit: bool = True,
         version: int | None = None,
@@ -287,10 +298,10 @@ class Owner(AbstractContextManager["Owner"]):
         """
         from veilvit_owner.reports.model_report import write_report
 
-        model, keys = self._owned(name).current()
-        chosen, source = model.version(version), Path(photos) if photos else None
+        model, keys = (owned := self._owned(name)).current()
+        chosen = model.version(version)
         with self._client(name, keys, chosen.number) as client:
-            write_report(client, model, chosen, self.home, source, Path(out), audit, self._reporter)
+            write_report(client, model, chosen, owned, photos, Path(out), audit)
 
     def download(
         self, name: str, out: str | Path, *, decrypt: bool = False, version: int | None = None
@@ -304,12 +315,12 @@ class Owner(AbstractContextManager["Owner"]):
         if decrypt and not keys.network.reads_whole_photos:
             self._reporter.warn("These weights read scrambled tiles, not whole photos.")
 
-    def register_watermark(self, name: str, photos: str | Path) -> "Registration":
+    def register_watermark(self, name: str, photos: Photos) -> "Registration":
         """Make a record that recognises the served version, and a commitment to publish."""
-        model, keys = self._owned(name).current()
+        model, keys = (owned := self._owned(name)).current()
         from veilvit_owner.watermark.registration import register
 
-        return register(self._remote, self.home, model, keys, Path(photos), self._reporter)
+        return register(self._remote, self.home, model, keys, owned.read(photos), self._reporter)
 
     def status(self, name: str) -> ModelInfo:
         """A model's versions and its latest job."""
@@ -344,18 +355,18 @@ class Owner(AbstractContextManager["Owner"]):
     def _pick_up(
         self,
         owned: OwnedModel,
-        photos: str | Path | None,
+        dataset: Dataset | None,
         options: Asked | None,
         epochs: int | None,
         recipe: RecipeName | None,
     ) -> None:
         check_training(epochs, recipe)
-        statement, source = self._statement(owned), None if photos is None else Path(photos)
-        if source and not self.home.has(owned.name):
+        statement = self._statement(owned)
+        if dataset and not self.home.has(owned.name):
             chosen = options if isinstance(options, Options) else Options(**options or {})
-            statement.first(source, chosen, epochs=epochs, recipe=recipe or "default")
+            statement.first(dataset, chosen, epochs=epochs, recipe=recipe or "default")
         else:
-            statement.again(source, options)
+            statement.again(dataset, options)
 
     def _trained(self, owned: OwnedModel, model: ModelInfo, detach: bool) -> ModelInfo:
         if not all(model.images.values()):

@@ -18,8 +18,8 @@ ERRORS = """
 NAMES = {
     veilvit_client: "Client Invitation Photo Prediction Score",
     veilvit_owner: """
-        Audit Changes DryRun Evaluation ExportedModel Home Invitation InvitationInfo JobInfo
-        ModelInfo Options Owner Prediction Registration Reporter Verification VersionInfo
+        Audit Changes DataSource DryRun Evaluation ExportedModel Home Invitation InvitationInfo
+        JobInfo ModelInfo Options Owner Prediction Registration Reporter Verification VersionInfo
         audit_photos export_keys import_keys load_exported preview_upload verify_watermark
     """,
 }

@@ -10,10 +10,11 @@ import torch
 
 from veilvit_owner.audit.attacks import FULL, QUICK, Attacks, Budget, Outcome
 from veilvit_owner.audit.scoring import FRAGMENTS, RECOGNISABLE, chance
-from veilvit_owner.data.datasets import Labelled, find_dataset
+from veilvit_owner.data.datasets import Photos, as_source, find_dataset
 from veilvit_owner.data.duplicates import distinct
+from veilvit_owner.data.listing import Dataset, Labelled
 from veilvit_owner.data.photo_files import is_archive, photos_under
-from veilvit_owner.data.sampling import draw_sample, in_turns, typical_side
+from veilvit_owner.data.sampling import draw_sample, in_turns
 from veilvit_owner.method.keys import make_keys
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
@@ -97,7 +98,7 @@ class Audit:
 
 
 def audit(
-    photos: str | Path,
+    photos: Photos,
     options: Options | None = None,
     *,
     full: bool = False,
@@ -109,8 +110,9 @@ def audit(
     `full`, or a `budget`, sets the effort. `reporter` gets the progress. Nothing is sent anywhere.
     Too few readable photos raise InputError.
     """
-    options, listed = options or Options(), _list(Path(photos))
-    tiling, budget = options.tiling(typical_side(listed)), budget or (FULL if full else QUICK)
+    options, dataset = options or Options(), _labelled_or_loose(photos)
+    listed = [photo for split in dataset.for_training() for photo in split]
+    tiling, budget = options.tiling_for(listed), budget or (FULL if full else QUICK)
     return audit_listed(listed, options, tiling, reporter or Reporter(), budget)
 
 
@@ -151,12 +153,13 @@ def audit_listed(
     return Audit(tiling, outcomes, sample.paths[:count], attacks.targets, sent, teaching)
 
 
-def _list(root: Path) -> list[Labelled]:
-    """What `train` would upload. Labels only balance the sample, so loose photos will do too."""
+def _labelled_or_loose(photos: Photos) -> Dataset:
+    """Labels only balance the sample, so loose photos will do too."""
     try:
-        train, validation = find_dataset(root).for_training()
+        (dataset := find_dataset(photos)).for_training()
     except InputError:
-        if not (root.is_dir() or is_archive(root)):
+        root = as_source(photos).photos
+        if not (isinstance(root, Path) and (root.is_dir() or is_archive(root))):
             raise
-        return [Labelled(path, "") for path in photos_under(root)]
-    return train + validation
+        return Dataset(root, splits={"train": [Labelled(path, "") for path in photos_under(root)]})
+    return dataset

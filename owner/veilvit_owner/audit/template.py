@@ -11,8 +11,8 @@ from scipy.optimize import linear_sum_assignment
 
 from veilvit_owner.audit.scoring import Layouts, neighbours_restored
 from veilvit_owner.audit.symmetry import Indices, turned_values
-from veilvit_owner.data.datasets import Labelled
 from veilvit_owner.data.duplicates import distinct
+from veilvit_owner.data.listing import Labelled
 from veilvit_owner.data.sampling import draw_sample, in_turns
 from veilvit_owner.method.keys import make_keys
 from veilvit_owner.reporter import Reporter

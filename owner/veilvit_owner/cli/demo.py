@@ -15,8 +15,9 @@ from PIL import Image
 from skimage import data
 
 from veilvit_client import Client
-from veilvit_owner.data.datasets import Labelled, classes_of, find_dataset
+from veilvit_owner.data.datasets import Photos, classes_of, find_dataset
 from veilvit_owner.data.duplicates import find_repeats, survey
+from veilvit_owner.data.listing import Labelled
 from veilvit_owner.data.photo_files import photo_bytes
 from veilvit_owner.data.sampling import draw_sample
 from veilvit_owner.data.splits import divide
@@ -48,7 +49,11 @@ _CROPS_ACROSS = {"train": 4, "test": 2}
 
 
 def run_demo(
-    photos: Path | None, picture: Path, backbone: str | None, epochs: int | None, reporter: Reporter
+    photos: Photos | None,
+    picture: Path,
+    backbone: str | None,
+    epochs: int | None,
+    reporter: Reporter,
 ) -> dict[Scheme, Evaluation]:
     with tempfile.TemporaryDirectory(prefix="veilvit-demo-") as folder:
         scratch = Path(folder)
@@ -72,7 +77,7 @@ def run_demo(
                 owner.train(photos, name=scheme, options=options, epochs=epochs)
                 owner.invite(scheme, scratch / f"{scheme}.invite")
                 with Client(scratch / f"{scheme}.invite") as client:
-                    evaluations[scheme] = evaluate(client, test, owner.home.plan(scheme), reporter)
+                    evaluations[scheme] = evaluate(client, test, reporter)
                     paste = client.invitation.cipher.tiling.paste
                     columns[f"Sent in {scheme}"] = [
                         paste(client.encrypt(photo_bytes(p)))[0] for p in shown.paths
@@ -102,19 +107,23 @@ def local_server(data: Path) -> Iterator[tuple[str, str]]:
             server.terminate()
 
 
-def with_test_split(photos: Path, held_in: Path, reporter: Reporter) -> tuple[Path, list[Labelled]]:
+def with_test_split(
+    photos: Photos, held_in: Path, reporter: Reporter
+) -> tuple[Photos, list[Labelled]]:
     """What to train on and what to test on. With no test split, a fifth of each class is kept."""
     dataset = find_dataset(photos)
     train = [photo for split in dataset.for_training() for photo in split]
-    classes = classes_of(train, photos)
+    classes = classes_of(train, dataset.source)
     if "test" in dataset.splits:
         check_classes(dataset.splits["test"], classes)
         return photos, dataset.splits["test"]
     found = survey(train, reporter)
     copies = find_repeats(found, reporter, only_copies=True)
-    kept, test = divide(found, [], copies, least=0, source=random.Random(0), share=0.2).values()
+    kept, test = divide(found, [], copies, classes, random.Random(0), 0.2, dataset.groups).values()
     if not test:
-        raise InputError(f"{photos} has too few photos for the demo.", "Give five or more a class.")
+        raise InputError(
+            f"{dataset.source} has too few photos for the demo.", "Give five or more a class."
+        )
     with held_in.open("w", encoding="utf-8", newline="") as table:
         rows = ((photo.path.absolute(), photo.label) for photo in kept)
         csv.writer(table).writerows([("file", "label"), *rows])

@@ -11,6 +11,7 @@ import typer
 from veilvit_owner.cli import flags
 from veilvit_owner.cli.display import Output, Table, TerminalReporter, model_output
 from veilvit_owner.cli.flags import Chosen, Connect, option
+from veilvit_owner.data.datasets import Photos
 from veilvit_owner.options import Options
 from veilvit_owner.owner import Owner
 from veilvit_owner.reporter import Reporter
@@ -196,14 +197,17 @@ def _listed(changes: Changes) -> Iterator[str]:
         yield f"remove  {changes.unknown} photos that this home has no record of"
 
 
-def _dry_run(photos: Path | None, options: Options, reporter: Reporter) -> Output:
+def _dry_run(photos: Photos | None, options: Options, reporter: Reporter) -> Output:
     if photos is None:
         raise InputError("A dry run needs photos.", "Give their folder, zip or CSV.")
     from veilvit_owner.dry_run import dry_run
 
     result = dry_run(photos, options, reporter)
     replace_private(Path(_DRY_RUN_PICTURE), png(result.picture))
-    fields = {name: getattr(result, name) for name in ("problems", "all_problems", "upload_bytes")}
+    fields = {
+        name: getattr(result, name)
+        for name in ("notes", "problems", "all_problems", "upload_bytes")
+    }
     text = (
         f"The upload would take {result.upload_bytes / 1e6:,.0f} MB, with the model. "
         f"Nothing was sent. To see what would be, open {_DRY_RUN_PICTURE}"

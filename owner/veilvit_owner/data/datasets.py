@@ -1,68 +1,64 @@
-"""Finding labelled photos: in class folders, flat or in splits, in a zip of them, or in a CSV."""
+"""Finding labelled photos: in class folders, in a zip of them, in a table, or in memory."""
 
 import os
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from veilvit_owner.data import label_files, photo_files
-from veilvit_owner.data.label_files import SPLIT_NAMES
+from veilvit_owner.data.class_folders import ClassFolders, own_tables
+from veilvit_owner.data.columns import has_a_label_title
+from veilvit_owner.data.conventions import MAYBE_NO_LABEL, split_of
+from veilvit_owner.data.in_memory import as_table
+from veilvit_owner.data.listing import LAYOUT_HINT, Dataset, DataSource, Labelled
+from veilvit_owner.data.tables import read_rows
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.errors import InputError, PhotoError
 from veilvit_shared.parallel import Result, in_parallel
-from veilvit_shared.photos.finding import NOT_A_PHOTO, is_photo
 from veilvit_shared.protocol.messages import MAX_CLASSES
 
-LAYOUT_HINT = (
-    "Give a folder or zip with a folder for each class, such as photos/cat/ and photos/dog/, "
-    "or a CSV of file and label."
-)
+# A path, a pandas frame, a sequence of (image, label), a mapping of splits, or a `DataSource`.
+Photos = Any
 
 
-class Labelled(NamedTuple):
-    path: Path
-    label: str
+def as_source(photos: Photos) -> DataSource:
+    source = photos if isinstance(photos, DataSource) else DataSource(photos)
+    is_path = isinstance(source.photos, str | os.PathLike)
+    return replace(source, photos=Path(source.photos)) if is_path else source
 
 
-@dataclass(frozen=True)
-class Dataset:
-    source: Path
-    splits: dict[str, list[Labelled]]  # a flat folder is all "train"
-    passed_over: list[tuple[Path | str, str]]  # a file or a line, and the reason
-
-    def report_passed_over(self, reporter: Reporter) -> None:
-        for reason in dict.fromkeys(why for _, why in self.passed_over):
-            places = (place for place, why in self.passed_over if why == reason)
-            reporter.warn_of_each([f"Left out {place}: {reason}" for place in places])
-
-    def for_training(self) -> tuple[list[Labelled], list[Labelled]]:
-        """Training photos, and validation photos where the folder has its own."""
-        if "train" not in self.splits:
-            raise InputError(f"{self.source} has no training photos.", LAYOUT_HINT)
-        return self.splits["train"], self.splits.get("validation", [])
-
-    def for_testing(self) -> list[Labelled]:
-        return next(self.splits[s] for s in ("test", "validation", "train") if s in self.splits)
+def find_dataset(photos: Photos, reporter: Reporter | None = None) -> Dataset:
+    """The `reporter` is told how it was read and what was left out, also before an error."""
+    source = as_source(photos)
+    held = None if isinstance(source.photos, Path) else photo_files.HeldPhotos()
+    dataset = Dataset(held.root if held else source.photos, source.settings, held=held)
+    try:
+        if source.class_level not in (None, 1, 2):
+            raise InputError(f"--class-level can't be {source.class_level}.", "Choose 1 or 2.")
+        _read_memory(dataset, source, held) if held else _read_files(dataset, source)
+        if not dataset.splits:
+            cause = f"There are no photos with a class in {dataset.source}."
+            raise InputError(cause, _layout_hint(dataset.source))
+        _check_groups(dataset, source)
+        labels = {photo.label for photo in dataset.splits.get("train", [])}
+        dataset.doubts += (
+            f"{label!r} is taken as a class. If it stands for no label, remove those photos."
+            for label in sorted(filter(MAYBE_NO_LABEL.match, labels))
+        )
+    except InputError:
+        dataset.splits.clear()
+        raise
+    finally:
+        if reporter:
+            dataset.report(reporter)
+    return dataset
 
 
 def root_of(source: Path) -> Path:
     """What the photos' paths start from."""
     return source.parent if _is_table(source) else source
-
-
-def find_dataset(source: Path) -> Dataset:
-    if _is_table(source):
-        dataset = _from_table(source)
-    elif source.is_dir() or photo_files.is_archive(source):
-        dataset = _from_folders(source)
-    else:
-        cause = "is not a folder, a zip or a CSV" if source.exists() else "does not exist"
-        raise InputError(f"{source} {cause}.", LAYOUT_HINT)
-    if not dataset.splits:
-        raise InputError(f"There are no photos with a class in {source}.", LAYOUT_HINT)
-    return dataset
 
 
 def _relative(path: Path, source: Path) -> Path:
@@ -89,7 +85,7 @@ def classes_of(photos: Iterable[Labelled], source: Path) -> list[str]:
     if len(classes) == 1:
         raise InputError(
             f"{source} has photos of only one class ({classes[0]}), and training needs two.",
-            LAYOUT_HINT,
+            _layout_hint(source),
         )
     if len(classes) > MAX_CLASSES:
         raise InputError(
@@ -119,99 +115,57 @@ def _is_table(source: Path) -> bool:
     return source.suffix.lower() in label_files.SUFFIXES and source.is_file()
 
 
-def _from_table(table: Path) -> Dataset:
-    dataset = Dataset(table, {}, [])
-    seen: dict[Path, label_files.Entry] = {}
-    for entry in label_files.read_entries(table):
-        place = f"{table}, line {entry.line}"
-        if not (entry.path and entry.label):
-            lack = "label" if entry.path else "photo in a known format"
-            dataset.passed_over.append((place, f"it names no {lack}."))
-            continue
-        split = SPLIT_NAMES.get(entry.split.lower() or "train")
-        if split is None:
-            raise InputError(f"{place}: {entry.split!r} is no split.", "Write train, val or test.")
-        first = seen.setdefault(entry.path, entry)
-        if first is entry:
-            dataset.splits.setdefault(split, []).append(Labelled(entry.path, entry.label))
-        elif (first.label, first.split) != (entry.label, entry.split):
-            raise InputError(
-                f"{place}, gives {entry.path} another label or split than line {first.line}.",
-                "Keep one of the two.",
-            )
-    return dataset
+def _read_memory(dataset: Dataset, source: DataSource, held: photo_files.HeldPhotos) -> None:
+    parts = source.photos if isinstance(source.photos, Mapping) else {"train": source.photos}
+    for name, data in parts.items():
+        if (split := split_of(str(name))) is None:
+            raise InputError(f"The key {name!r} is no split.", "Use train, val or test.")
+        read_rows(dataset, as_table(data, held, name), source, Path(), split)
 
 
-def _from_folders(source: Path) -> Dataset:
-    root = _unwrapped(source)
-    passed_over: list[tuple[Path | str, str]] = []
-    parents, folders = [("train", root)], photo_files.folders(root)
-    if _has_splits(folders):
-        parents = [(SPLIT_NAMES[f.name.lower()], f) for f in folders if _is_split(f)]
-        passed_over += ((f, "it is not a split.") for f in folders if not _is_split(f))
-    else:
-        _refuse_misplaced_splits(root, folders)
-    splits: dict[str, list[Labelled]] = {}
-    for split, parent in parents:
-        passed_over += (
-            (path, "it is in no class folder.") for path in photo_files.photos_in(parent)
-        )
-        for folder in photo_files.folders(parent):
-            label, files = _class_name(folder), list(photo_files.files_under(folder))
-            if photos := [Labelled(path, label) for path in files if is_photo(path.name)]:
-                splits.setdefault(split, []).extend(photos)
-                passed_over += ((p, NOT_A_PHOTO) for p in files if not is_photo(p.name))
-            else:
-                passed_over.append((folder, "it holds no photos in a known format."))
-    return Dataset(source, splits, passed_over)
+def _read_files(dataset: Dataset, source: DataSource) -> None:
+    path = dataset.source
+    if _is_table(path):
+        return read_rows(dataset, label_files.read_table(path), source, path.parent)
+    if not (path.is_dir() or photo_files.is_archive(path)):
+        cause = "is not a folder, a zip or a table" if path.exists() else "does not exist"
+        raise InputError(f"{path} {cause}.", LAYOUT_HINT)
+    folders = ClassFolders(dataset, source)
+    for_tables = sorted(source.settings.keys() - {"class_level", "group_by_folder"})
+    for split, folder in folders.split_folders():
+        tables = map(label_files.read_table, [] if source.class_level else own_tables(folder))
+        # Beside class folders, a table may hold only captions.
+        needed = for_tables or len(photo_files.folders(folder)) < 2
+        if table := next((each for each in tables if needed or has_a_label_title(each)), None):
+            read_rows(dataset, table, source, folder, split)
+        elif for_tables and split == "train":
+            flag = for_tables[0].replace("_", "-")
+            raise InputError(f"--{flag} needs a table, and {path} is none.", _layout_hint(path))
+        else:
+            folders.read(split, folder)
 
 
-def _unwrapped(source: Path) -> Path:
-    """Archives often hold one folder around all the rest, and unpack to it."""
-    root = source
-    while len(inner := photo_files.folders(root)) == 1 and not _has_splits(inner):
-        below = photo_files.folders(inner[0])
-        only_folders = (
-            photo_files.is_archive(source) and below and not photo_files.photos_in(inner[0])
-        )
-        if not (len(below) > 1 or only_folders or _has_splits(below)):
-            break
-        root = inner[0]
-    return root
+def _layout_hint(source: Path) -> str:
+    files = photo_files.files_in(source) if source.is_dir() else []
+    tables = [path for path in files if path.suffix.lower() in (".csv", ".tsv")]
+    tables.sort(key=lambda path: split_of(path.stem) != "train")
+    return f"If the labels are in {tables[0]}, give that file." if tables else LAYOUT_HINT
 
 
-def _refuse_misplaced_splits(root: Path, folders: list[Path]) -> None:
-    """Read as classes, these would send the test photos for training."""
-    if len(folders) > 1 and all(map(_is_split, folders)):
-        raise InputError(f"The splits in {root} hold no class folders.", LAYOUT_HINT)
-    for folder in folders:
-        if len([inner for inner in photo_files.folders(folder) if _is_split(inner)]) > 1:
-            raise InputError(
-                f"{folder} has splits of its own.",
-                "Put the splits first, as in train/cat and test/cat, or give a CSV.",
-            )
-
-
-def _is_split(folder: Path) -> bool:
-    return folder.name.lower() in SPLIT_NAMES
-
-
-def _has_splits(folders: list[Path]) -> bool:
-    """Beside "bus" and "car", a folder "train" is a class. A split holds class folders."""
-    with_classes = [
-        folder for folder in folders if _is_split(folder) and photo_files.folders(folder)
-    ]
-    if len({SPLIT_NAMES[folder.name.lower()] for folder in with_classes}) > 1:
-        return True
-    others = (folder for folder in folders if with_classes and not _is_split(folder))
-    if other := next((f for f in others if next(photo_files.photos_under(f), None)), None):
+def _check_groups(dataset: Dataset, source: DataSource) -> None:
+    if source.group_by_folder and not dataset.groups:
         raise InputError(
-            f"It is unclear whether {with_classes[0]} is a split or, like {other.name}, a class.",
-            "If it is a split, give that folder itself; if it is a class, rename it.",
+            f"The classes in {dataset.source} have no folders to group by.",
+            "Lay the photos out as CLASS/GROUP/, or leave --group-by-folder out.",
         )
-    return bool(with_classes)
-
-
-def _class_name(folder: Path) -> str:
-    """The same text, whichever system wrote the name."""
-    return unicodedata.normalize("NFC", os.fsencode(folder.name).decode(errors="backslashreplace"))
+    sides = defaultdict(set)
+    for split, photos in dataset.splits.items():
+        for photo in photos:
+            if group := dataset.groups.get(photo.path):
+                sides[group].add(split)
+    for group, splits in sides.items():
+        doubt = f"Group {group!r} is in {' and '.join(sorted(splits))}, which flatters accuracy."
+        if splits >= {"train", "validation"} and (source.group_column or source.group_by_folder):
+            raise InputError(doubt, "Move it to one side, or have the split made for you.")
+        if len(splits) > 1:
+            dataset.doubts.append(doubt)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from veilvit_owner.data.datasets import Labelled, readable
+from veilvit_owner.data.datasets import readable
+from veilvit_owner.data.listing import Labelled
 from veilvit_owner.data.near_duplicates import find_near_duplicates
 from veilvit_owner.data.photo_files import digest, photo_bytes
 from veilvit_owner.reporter import Reporter
+from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.errors import InputError
 from veilvit_shared.photos.reading import read_each, read_photo
 from veilvit_shared.photos.scenes import THUMBNAIL, Fingerprint, fingerprint
@@ -27,12 +29,14 @@ class Surveyed:
 Repeats = dict[Surveyed, Surveyed]  # for each photo that repeats earlier ones, the first of them
 
 
-def survey(photos: Sequence[Labelled], reporter: Reporter) -> list[Surveyed]:
-    """The photos that can be read. The others are reported."""
+def survey(
+    photos: Sequence[Labelled], reporter: Reporter, tiling: Tiling | None = None
+) -> list[Surveyed]:
+    """The photos that can be read, under the window of any `tiling`. The others are reported."""
 
     def read(photo: Labelled) -> Surveyed:
         content = photo_bytes(photo.path)
-        thumbnail = read_photo(content, THUMBNAIL)
+        thumbnail = read_photo(content, THUMBNAIL, tiling)
         return Surveyed(photo.path, photo.label, digest(content), fingerprint(thumbnail))
 
     results = readable(photos, read_each(read, photos), "Reading photos", reporter)

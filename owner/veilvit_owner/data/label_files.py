@@ -1,175 +1,145 @@
-"""A CSV of files and labels, as spreadsheets save it."""
+"""The rows of a table of labels, as spreadsheets and labelling tools save it."""
 
 import csv
-import functools
 import io
+import json
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import charset_normalizer
 
+from veilvit_owner.data.photo_files import photo_bytes, size_of
 from veilvit_shared.errors import InputError
-from veilvit_shared.photos.finding import is_clutter, is_photo
+from veilvit_shared.photos.finding import has_photo_suffix
 
-SUFFIXES = (".csv", ".tsv", ".txt")
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-MAX_BYTES = 256 * 2**20
-_LABEL_TITLE = re.compile(r"(label|class|category|target)(e?s|[ _-]?name)?", re.IGNORECASE)
-_FILE_TITLE = re.compile(r"(file|image|photo|path)([ _-]?(name|path))?", re.IGNORECASE)
-_SPLIT_TITLE = re.compile(r"split|subset|set", re.IGNORECASE)
-_SEPARATORS = ",;\t|"
+SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
+MAX_BYTES, MAX_JSON_BYTES = 256 * 2**20, 32 * 2**20
+MAX_ROWS, _MAX_COLUMNS = 1_000_000, 20_000
+_SEPARATORS = ",;\t| "
 _ROWS_SAMPLED = 200
-_HINT = "Give it the columns file and label, with paths that start from its own folder."
+# In a list that spaces separate, a name may hold spaces too.
+_NAME_AND_LABEL = re.compile(r"(.{1,1000}?\.\w{3,4}|\S+) +(.+)")
 
-_Row = tuple[int, list[str]]  # its line's number, and its cells
-
-
-class Entry(NamedTuple):
-    line: int
-    path: Path | None  # None if the row names no photo
-    label: str
-    split: str
+Row = tuple[int, list[str]]  # its line's number, and its cells
 
 
-def read_entries(table: Path) -> Iterator[Entry]:
-    """Every row under the header that is not empty."""
-    rows = _rows(table)
-    first = next(n for n, (_, cells) in enumerate(rows) if _names_a_photo(cells))
-    above = [row for row in rows[:first] if sum(map(bool, row[1])) > 1]
-    # The header is the last row up there that names no file, such as a raw photo.
-    titles = [row for row in above if not any(re.search(r"\.\w{3,4}$", cell) for cell in row[1])]
-    header_line, header = titles[-1] if titles else (0, [])
-    rows = [row for row in above if row[0] > header_line] + rows[first:]
-    file, label, split = _columns(table, header, [cells for _, cells in rows if cells != header])
-    locate = _locator(table.parent, [cells[file] for _, cells in rows if len(cells) > file])
-    for line, cells in rows:
-        if header and any(cells[len(header) :]):
-            raise InputError(
-                f"{table}, line {line}, has more cells than the header.",
-                "Put quotes around a name that holds the separator.",
-            )
-        name, labelled, part = (
-            cells[n] if n is not None and n < len(cells) else "" for n in (file, label, split)
-        )
-        base, spaced = PureWindowsPath(name).name, " ".join(labelled.split())
-        if cells != header and not is_clutter(base):
-            yield Entry(line, locate(name) if is_photo(base) else None, spaced, part)
+class Table(NamedTuple):
+    place: Path
+    header: list[str]
+    rows: Callable[[], Iterator[Row]]  # read anew each time, so that they take no memory
+    row_is: str = "line"
 
 
-def _rows(table: Path) -> list[_Row]:
-    if table.stat().st_size > MAX_BYTES:
-        raise InputError(f"{table} is over {MAX_BYTES // 2**20} MiB.", "Keep only two columns.")
+def read_table(path: Path) -> Table:
+    is_json = path.suffix.lower().startswith(".json")
+    if size_of(path) > (most := MAX_JSON_BYTES if is_json else MAX_BYTES):
+        raise InputError(f"{path} is over {most // 2**20} MiB.", "Save two columns of it as CSV.")
     # Which code page any other file is in can only be guessed, and a guess would garble names.
-    found = charset_normalizer.from_path(
-        table, cp_isolation=["utf_8", "utf_16"], threshold=9
+    found = charset_normalizer.from_bytes(
+        photo_bytes(path), cp_isolation=["utf_8", "utf_16"], threshold=9
     ).best()
     if found is None:
-        raise InputError(f"{table} is not UTF-8 or UTF-16 text.", 'Save it as "CSV UTF-8".')
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text.", 'Save it as "CSV UTF-8".')
     text = str(found).replace("\ufeff", "")
+    return _from_json(path, text) if is_json else _from_csv(path, text)
 
-    def fit(separator: str) -> tuple[int, int]:
-        """How many rows name a photo, and how many in all have as many cells as those."""
-        sample = "\n".join(text[: 2**17].splitlines()[:_ROWS_SAMPLED])
-        rows = [cells for _, cells in _parse(table, sample, separator, False)]
-        widths = [len(cells) for cells in rows if _names_a_photo(cells)]
-        return len(widths), sum([len(cells)] == widths[:1] for cells in rows)
+
+def cell_of(value: Any) -> str:
+    """A value that JSON or a program gave, as a CSV would hold it."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return cell_of(value[0]) if len(value) == 1 else str(list(value) or "")
+    if isinstance(value, float) and value.is_integer():  # pandas, in a column with gaps
+        value = int(value)
+    return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
+
+
+def _from_csv(path: Path, text: str) -> Table:
+    start = "\n".join(text[: 2**17].splitlines()[:_ROWS_SAMPLED])
+
+    def fit(separator: str) -> tuple[int, bool, int]:
+        """The rows that name a photo, and then those that have as many cells as the last."""
+        rows = [cells for _, cells in _parse(path, start, separator, False) if len(cells) > 1]
+        even = sum(len(cells) == len(rows[-1]) for cells in rows)
+        return sum(map(_names_a_photo, rows)), bool(rows) and separator != " ", even
 
     separator = max(_SEPARATORS, key=fit)
-    if not fit(separator)[0]:
-        raise InputError(f"{table} has no row with a photo's file name and a label.", _HINT)
-    return list(_parse(table, text, separator, True))
+    top = list(islice(_parse(path, text, separator, True), _ROWS_SAMPLED))
+    filled = [row for row in top if sum(map(bool, row[1])) > 1]
+    if first := next((line for line, cells in top if _names_a_photo(cells)), None):
+        # The header is the last row up there that names no file, such as a raw photo.
+        above = [row for row in filled if row[0] < first]
+        titles = [row for row in above if not any(re.search(r"\.\w{3,4}$", c) for c in row[1])]
+        header_line, header = titles[-1] if titles else (0, [])
+        first = next((line for line, _ in above if line > header_line), first)
+    elif filled:  # of ids, where a first row that names a photo is found out later
+        header_line, header = filled[0]
+        first = header_line + 1
+    else:
+        raise InputError(f"{path} has no row with a photo and a label.", "Give it both columns.")
+
+    def rows() -> Iterator[Row]:
+        for line, cells in _parse(path, text, separator, True):
+            if line >= first and header and any(cells[len(header) :]):
+                raise InputError(
+                    f"{path}, line {line}, has more cells than the header.",
+                    "Put quotes around a name that holds the separator.",
+                )
+            if line >= first and cells != header:
+                yield line, cells
+
+    return Table(path, header, rows)
 
 
-def _parse(table: Path, text: str, separator: str, strict: bool) -> Iterator[_Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+def _parse(path: Path, text: str, separator: str, strict: bool) -> Iterator[Row]:
+    lines = (found[0] for found in re.finditer(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text))
+    reader = csv.reader(lines, delimiter=separator.replace(" ", "\0"), skipinitialspace=True)
     line = 1
     try:
         for row in reader:
+            if len(row) > _MAX_COLUMNS and strict:
+                raise csv.Error(f"it has over {_MAX_COLUMNS:,} cells")
+            if separator == " " and row and (found := _NAME_AND_LABEL.fullmatch(row[0].strip())):
+                row = list(found.groups())
             cells = [unicodedata.normalize("NFC", cell.strip()) for cell in row]
-            if strict and any(
-                is_photo(part) for c in cells if "\n" in c for part in re.split(r"[\n,;\t|]", c)
-            ):
+            broken = (part for c in cells if "\n" in c for part in re.split(r"[\n,;\t|]", c))
+            if strict and any(map(has_photo_suffix, broken)):
                 raise csv.Error("a quote is not closed")
             if any(cells):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"{table}, line {line}: {error}.", "Correct that line.") from None
+        raise InputError(f"{path}, line {line}: {error}.", "Correct that line.") from None
 
 
 def _names_a_photo(cells: list[str]) -> bool:
-    return len(cells) > 1 and any(is_photo(PureWindowsPath(cell).name) for cell in cells)
+    return len(cells) > 1 and any(map(has_photo_suffix, cells))
 
 
-def _columns(table: Path, header: list[str], rows: list[list[str]]) -> tuple[int, int, int | None]:
-    """Those of the file, the label and the split."""
-    sample = [(n, cell) for cells in rows[:_ROWS_SAMPLED] for n, cell in enumerate(cells) if cell]
-    photos = Counter(n for n, cell in sample if is_photo(PureWindowsPath(cell).name))
-    files, titled, splits = (
-        [n for n, title in enumerate(header) if pattern.fullmatch(title)]
-        for pattern in (_FILE_TITLE, _LABEL_TITLE, _SPLIT_TITLE)
-    )
-    file = max(photos, key=lambda n: (n in files, photos[n]))
-    others = sorted({n for n, _ in sample} - {file})
-    not_splits = {n for n, cell in sample if cell.lower() not in SPLIT_NAMES} | set(titled)
-    if len(others) > 1:  # a column of nothing but splits is one, whatever its title
-        splits += (n for n in others if n not in not_splits)
-    split = splits[0] if splits else None
-    labels = [n for n in titled if n in others] or [n for n in others if n != split]
-    if len(labels) != 1:
-        cause = "has no labels" if not labels else "has several columns that could be the label"
-        raise InputError(f"{table} {cause}.", "Give just one column the title label.")
-    return file, labels[0], split
+def _from_json(path: Path, text: str) -> Table:
+    try:
+        if path.suffix.lower() == ".jsonl":
+            text = f"[{','.join(filter(str.strip, io.StringIO(text)))}]"
+        records = [_flattened(record) for record in json.loads(text)]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        hint = "Give a list with a record for each photo, as Label Studio exports it, or a CSV."
+        raise InputError(f"{path} is not a JSON list of photos and labels.", hint) from None
+    header = list(dict.fromkeys(title for record in records for title in record))[:_MAX_COLUMNS]
+
+    def rows() -> Iterator[Row]:
+        return enumerate(([cell_of(each.get(title)) for title in header] for each in records), 1)
+
+    return Table(path, header, rows, "record")
 
 
-def _locator(root: Path, names: list[str]) -> Callable[[str], Path]:
-    """Finds a file as the system that wrote its path would have."""
-
-    @functools.cache
-    def listing(folder: Path) -> dict[str, list[Path]]:
-        found: dict[str, list[Path]] = {}
-        with suppress(OSError):
-            for path in folder.iterdir():
-                found.setdefault(_folded(path.name), []).append(path)
-        return found
-
-    def follow(parts: tuple[str, ...]) -> Path:
-        path = root
-        for part in parts:
-            alike = listing(path).get(_folded(part), [])
-            path = alike[0] if len(alike) == 1 else path / part
-        return path
-
-    # Whole paths from another machine: the start that stood for `root` there.
-    whole = (PureWindowsPath(name) for name in names[:_ROWS_SAMPLED])
-    starts = Counter(
-        path.parts[:cut]
-        for path in whole
-        for cut in range(1, len(path.parts) * bool(path.anchor))
-        if follow(path.parts[cut:]).is_file()
-    )
-    start = max(starts, key=starts.__getitem__, default=())
-
-    def locate(name: str) -> Path:
-        written = PureWindowsPath(name)  # it takes either kind of slash
-        if not written.anchor:
-            return follow(written.parts)
-        here = Path(written.as_posix())
-        if here.is_file() or not start or written.parts[: len(start)] != start:
-            return here
-        return follow(written.parts[len(start) :])
-
-    return locate
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+def _flattened(record: dict[str, Any]) -> dict[str, Any]:
+    """Label Studio's full export holds each photo's choices deep inside."""
+    if not ("data" in record and "annotations" in record):
+        return dict(record.items())
+    results = (result["value"] for each in record["annotations"] for result in each["result"])
+    choices = {choice for value in results for choice in value.get("choices", ())}
+    return record["data"] | {"label": sorted(choices)}

@@ -3,11 +3,17 @@
 import random
 import secrets
 from collections import Counter, defaultdict
+from collections.abc import Container, Mapping
+from pathlib import Path
+
+from scipy.cluster.hierarchy import DisjointSet
 
 from veilvit_owner.data import duplicates
-from veilvit_owner.data.datasets import Dataset
+from veilvit_owner.data.conventions import plain_spelling
 from veilvit_owner.data.duplicates import Repeats, Surveyed, find_repeats, survey
+from veilvit_owner.data.listing import Dataset
 from veilvit_owner.reporter import Reporter
+from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.errors import InputError
 from veilvit_shared.protocol.messages import Split
 
@@ -19,11 +25,12 @@ _TINY_CLASS = 10
 _LOPSIDED = 10
 
 
-def select(dataset: Dataset, classes: list[str], thinned: bool, reporter: Reporter) -> Selection:
+def select(
+    dataset: Dataset, classes: list[str], tiling: Tiling, thinned: bool, reporter: Reporter
+) -> Selection:
     """`thinned` leaves near-duplicates out."""
-    dataset.report_passed_over(reporter)
     found = {
-        split: survey(dataset.splits.get(split, []), reporter)
+        split: survey(dataset.splits.get(split, []), reporter, tiling)
         for split in ("train", "validation", "test")
     }
     copies = find_repeats([p for each in found.values() for p in each], reporter, only_copies=True)
@@ -37,11 +44,13 @@ def select(dataset: Dataset, classes: list[str], thinned: bool, reporter: Report
             f"Class {min(untaught)!r} is left with no training photos.",
             "Add some, or remove that class.",
         )
-    selection = divide(train, validation, copies)
+    selection = divide(train, validation, copies, groups=dataset.groups)
     if not selection["validation"]:
         raise InputError(
-            "There are too few different photos to hold any out for validation.",
-            "Add more: ten or more a class is a sensible least.",
+            f"There are too few different {'groups' if dataset.groups else 'photos'} to hold any "
+            "out for validation.",
+            "Add more: ten or more a class is a sensible least."
+            + " To ignore a table's groups, pass --group-column none." * bool(dataset.groups),
         )
     _report_classes(selection, {photo.label for photo in found["test"]}, reporter)
     return selection
@@ -51,38 +60,49 @@ def divide(
     train: list[Surveyed],
     validation: list[Surveyed],
     copies: Repeats,
-    least: int = 1,
+    validated_classes: Container[str] = (),
     source: random.Random | None = None,
     share: float = _VALIDATION_SHARE,
+    groups: Mapping[Path, str] | None = None,
 ) -> Selection:
     """Both splits in secret order. With no validation, part of each class is held out.
 
-    A photo and its copies stay on one side, or they would flatter the validation accuracy.
+    That is at least one photo, unless the class is among the `validated_classes`.
+    A photo stays on the side of its copies and its group, or it would flatter the accuracy.
     """
     source = source or secrets.SystemRandom()
     train = source.sample(train, len(train))
     if train and not validation:
         share = min(share, _MAX_VALIDATION_PHOTOS / len(train))
-        sizes = Counter(photo.label for photo in train)
-        room = {label: min(max(least, round(share * n)), n - 1) for label, n in sizes.items()}
-        groups = defaultdict(list)
-        for photo in train:
-            groups[copies.get(photo, photo)].append(photo)
-        validation = []
-        for group in sorted(groups.values(), key=len):
-            label = group[0].label
-            one_class = {photo.label for photo in group} == {label}
-            if one_class and room[label] > 0 and len(group) < sizes[label]:
+        left = Counter(photo.label for photo in train)
+        room = {
+            label: min(max(label not in validated_classes, round(share * n)), n - 1)
+            for label, n in left.items()
+        }
+        disputed = {first for copy, first in copies.items() if copy.label != first.label}
+        validation, validated = [], set[str]()
+        for group in sorted(_inseparable(train, copies, groups or {}), key=len):
+            counts = Counter(photo.label for photo in group)
+            wanted = {c: min(room[c], count) for c, count in counts.items() if room[c] > 0}
+            worth_it = wanted.keys() - validated or 2 * sum(wanted.values()) >= len(group)
+            if worth_it and disputed.isdisjoint(group) and all(counts[c] < left[c] for c in counts):
                 validation += group
-                room[label] -= len(group)
-                sizes[label] -= len(group)
+                validated.update(counts)
+                left.subtract(counts)
+                room |= {label: room[label] - count for label, count in counts.items()}
         held_out = set(validation)
         train = [photo for photo in train if photo not in held_out]
     return {"train": train, "validation": source.sample(validation, len(validation))}
 
 
-def plain_spelling(label: str) -> str:
-    return " ".join(label.casefold().split())
+def _inseparable(
+    photos: list[Surveyed], copies: Repeats, groups: Mapping[Path, str]
+) -> list[list[Surveyed]]:
+    joined, first_with = DisjointSet(range(len(photos))), dict[object, int]()
+    for number, photo in enumerate(photos):
+        for bond in (copies.get(photo, photo), groups.get(photo.path, photo)):
+            joined.merge(first_with.setdefault(bond, number), number)
+    return [[photos[number] for number in sorted(each)] for each in joined.subsets()]
 
 
 def _report_copies(found: dict[str, list[Surveyed]], copies: Repeats, reporter: Reporter) -> None:
@@ -121,7 +141,7 @@ def _report_classes(selection: Selection, tested: set[str], reporter: Reporter) 
     for label in sorted(sizes):
         spellings[plain_spelling(label)].append(repr(label))
     reporter.warn_of_each(
-        f"{' and '.join(alike)} differ only in case or spacing, and stay separate classes."
+        f"{' and '.join(alike)} differ only in case, width or spacing, and stay separate classes."
         for alike in spellings.values()
         if len(alike) > 1
     )

@@ -18,6 +18,7 @@ class PlannedPhoto(Message):
     sha256: str
     label: str
     split: Split
+    group: str = ""  # such as its patient, all of whose photos are in one split
     removed: bool = False  # its record stays, since a near-duplicate could still give it away
     forgotten: bool = False  # its record goes too, once the server has erased it
 
@@ -44,6 +45,7 @@ class Plan(Message):
     version: Literal[2] = 2
     server: str
     source: str  # the folder, zip or CSV that last stated all the photos
+    layout: dict[str, Any] = Field(default={})  # the flags that it was read with
     contents: list[str]  # a digest of that, and of each one added, to recognise them again
     keep_near_duplicates: bool
     keep_shared_layout: bool = False

@@ -10,16 +10,15 @@ from matplotlib.ticker import MaxNLocator
 
 from veilvit_client import Client
 from veilvit_owner.audit.run import Audit, audit_listed
-from veilvit_owner.data.datasets import find_dataset
+from veilvit_owner.data.datasets import Photos
 from veilvit_owner.data.photo_files import photo_bytes
-from veilvit_owner.keystore.home import Home
 from veilvit_owner.keystore.plan import parse_path
 from veilvit_owner.keystore.records import Keys
 from veilvit_owner.options import Options
-from veilvit_owner.reporter import Reporter
 from veilvit_owner.reports.audit_report import audit_section
 from veilvit_owner.reports.pages import render
 from veilvit_owner.workflow.evaluation import Answered, answer, count_uploaded
+from veilvit_owner.workflow.owned import OwnedModel
 from veilvit_owner.workflow.planning import as_labelled
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import new_private_file, refuse_existing
@@ -36,28 +35,27 @@ def write_report(
     client: Client,
     model: ModelInfo,
     version: VersionInfo,
-    home: Home,
-    source: Path | None,
+    owned: OwnedModel,
+    source: Photos | None,
     out: Path,
     with_audit: bool,
-    reporter: Reporter,
 ) -> None:
     """An earlier report at `out` is replaced, and any other file is not."""
+    home, reporter = owned.home, owned.reporter
     keys, plan = home.keys(model.name), home.plan(model.name)
     if not (out.is_file() and _MARK in out.read_bytes()[:2000]):
         refuse_existing(out)
     own = parse_path(plan.source)
     if source is None and not own.exists():
         raise InputError(f"The model's photos are no longer in {own}.", "Give their place.")
-    dataset = find_dataset(source or own)
-    dataset.report_passed_over(reporter)
+    dataset = owned.read(own if source is None else source)
     photos, photos_are = dataset.for_testing(), "test photos"
     if source is None:  # `train` accepted these photos, with a warning of any other class
         photos = [photo for photo in dataset.splits.get("test", []) if photo.label in keys.classes]
     if not photos:
         photos = as_labelled(photo for photo in plan.stated if photo.split == "validation")
         photos_are = "validation photos, which also chose the epoch and set the confidence"
-    elif uploaded := count_uploaded(photos, plan):
+    elif uploaded := count_uploaded(photos, home, model.name):
         photos_are = f"photos, of which {uploaded} were uploaded and so flatter it"
     with new_private_file(out, replace=True) as draft:
         answers, audit = answer(client, photos, reporter), None
@@ -99,11 +97,15 @@ def _page(
         pairs=pairs,
         mistake_count=len(mistakes),
         mistakes=[
-            (photo, prediction, data_url(read_photo(photo_bytes(photo.path), SIDE), "JPEG"))
+            (photo, prediction, _picture(photo.path, keys))
             for photo, prediction in mistakes[:_MISTAKES_SHOWN]
         ],
         **(audit_section(audit) if audit else {"audit": None}),
     )
+
+
+def _picture(path: Path, keys: Keys) -> str:
+    return data_url(read_photo(photo_bytes(path), SIDE, keys.cipher.tiling), "JPEG")
 
 
 def _curves(history: list[EpochResult]) -> Markup:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from veilvit_owner.data.datasets import LAYOUT_HINT, find_dataset
+from veilvit_owner.data.listing import LAYOUT_HINT, Dataset
 from veilvit_owner.data.sampling import Sample, draw_sample
 from veilvit_owner.keystore.home import Home
 from veilvit_owner.keystore.records import Keys
@@ -36,13 +36,14 @@ class Registration(NamedTuple):
 
 
 def register(
-    remote: Remote, home: Home, served: ModelInfo, keys: Keys, photos: Path, reporter: Reporter
+    remote: Remote, home: Home, served: ModelInfo, keys: Keys, dataset: Dataset, reporter: Reporter
 ) -> Registration:
     name = served.name
-    listed = [p for p in find_dataset(photos).for_training()[0] if p.label in keys.classes]
+    listed = [p for p in dataset.for_training()[0] if p.label in keys.classes]
     sample = draw_sample(listed, CONTROL_PHOTOS, keys.cipher.tiling, reporter)
     if len(set(sample.labels)) < 2:
-        raise InputError(f"{photos} has photos of fewer than two of {name}'s classes.", LAYOUT_HINT)
+        cause = f"{dataset.source} has photos of fewer than two of {name}'s classes."
+        raise InputError(cause, LAYOUT_HINT)
     model = trained_weights(remote, name, keys, served.version())
     hashed = model_hash(model)
     for path in home.watermarks(name):

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from veilvit_owner.data.datasets import Labelled
+from veilvit_owner.data.listing import Labelled
 from veilvit_owner.data.sampling import draw_sample
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
@@ -64,7 +65,8 @@ def estimate_cost(
     """Fit a linear classifier on the frozen backbone, as each scheme would show it the photos."""
     largest = dict(Counter(photo.label for photo in photos).most_common(_MOST_CLASSES))
     photos = [photo for photo in photos if photo.label in largest]
-    backbone, paper = options.backbone, Paper.tiling_for(options.geometry)
+    window = mosaic.tiling.window
+    backbone, paper = options.backbone, replace(options, scheme="paper").tiling(window=window)
     most = min(_MOST_PHOTOS, _MOST_A_CLASS * len(largest))
     whole, cut = (draw_sample(photos, most, tiling, reporter) for tiling in (paper, mosaic.tiling))
     in_mosaic, in_paper = Probe(backbone, mosaic.tiling), Probe(backbone, paper)

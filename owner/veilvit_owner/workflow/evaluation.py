@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from veilvit_client import Client, Prediction
-from veilvit_owner.data.datasets import Labelled, readable
-from veilvit_owner.data.photo_files import file_digest, photo_bytes
-from veilvit_owner.keystore.plan import Plan
+from veilvit_owner.data.datasets import readable
+from veilvit_owner.data.duplicates import survey
+from veilvit_owner.data.listing import Labelled
+from veilvit_owner.data.near_duplicates import find_near_duplicates
+from veilvit_owner.data.photo_files import photo_bytes
+from veilvit_owner.keystore.home import Home
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.errors import InputError
-from veilvit_shared.parallel import in_parallel
 from veilvit_shared.photos.reading import read_each
 
 
@@ -46,20 +48,25 @@ def answer(client: Client, photos: list[Labelled], reporter: Reporter) -> list[A
     return answers
 
 
-def count_uploaded(photos: list[Labelled], plan: Plan) -> int:
-    sent = {photo.sha256 for photo in plan.photos}
-    return sum(digest in sent for digest in in_parallel(file_digest, (p.path for p in photos)))
+def count_uploaded(photos: list[Labelled], home: Home, name: str) -> int:
+    """How many are photos that the model was sent, or copies of them."""
+    sent, prints = {photo.sha256 for photo in home.plan(name).photos}, home.fingerprints(name)
+    found = survey(photos, _Quiet(), home.keys(name).cipher.tiling)
+    known = [prints[digest] for digest in sent & prints.keys()]
+    copies = find_near_duplicates(known + [p.fingerprint for p in found], only_copies=True)
+    numbered = enumerate(found, len(known))
+    return sum(p.sha256 in sent or copies.get(n, n) < len(known) for n, p in numbered)
+
+
+class _Quiet(Reporter):
+    def warn(self, text: str) -> None:
+        """`answer` names the photos that can't be read."""
 
 
 def evaluate(
-    client: Client, photos: list[Labelled], plan: Plan, reporter: Reporter, warn: bool = True
+    client: Client, photos: list[Labelled], reporter: Reporter, uploaded: int = 0
 ) -> Evaluation:
     answers = answer(client, photos, reporter)
-    if (uploaded := count_uploaded(photos, plan)) and warn:
-        reporter.warn(
-            f"{uploaded} of these {len(photos)} photos were uploaded for training or validation, "
-            "so expect less on new ones."
-        )
     seen = Counter(photo.label for photo, _ in answers)
     right = Counter(photo.label for photo, found in answers if found.label == photo.label)
     return Evaluation(

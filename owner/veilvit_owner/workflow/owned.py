@@ -4,9 +4,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
+from veilvit_owner.data.datasets import Photos, as_source, find_dataset
+from veilvit_owner.data.listing import Dataset, DataSource
 from veilvit_owner.keystore.home import Home
 from veilvit_owner.keystore.migrations import with_checksums
-from veilvit_owner.keystore.plan import Plan, Row
+from veilvit_owner.keystore.plan import Plan, Row, spell_path
 from veilvit_owner.keystore.records import Keys
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.forgetting import forget_scenes
@@ -46,6 +48,15 @@ class OwnedModel(NamedTuple):
 
     def changing(self) -> AbstractContextManager[None]:
         return self.home.changing(self.name, self.reporter.note)
+
+    def read(self, photos: Photos) -> Dataset:
+        """The model's own folder or table is read as it was last, unless other flags are given."""
+        source = as_source(photos)
+        if isinstance(source.photos, Path) and self.home.has(self.name):
+            plan = self.home.plan(self.name)
+            if spell_path(source.photos) == plan.source:
+                source = DataSource(source.photos, **plan.layout | source.settings)
+        return find_dataset(source, self.reporter)
 
     def current(self) -> tuple[ModelInfo, Keys]:
         """The model, and its keys with the classes that the server has."""

@@ -6,15 +6,17 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from veilvit_owner.data.datasets import Dataset, Labelled, classes_of, contents_digest, file_digests
+from veilvit_owner.data.datasets import classes_of, contents_digest, file_digests
 from veilvit_owner.data.duplicates import Surveyed, find_repeats, survey, without_near_duplicates
+from veilvit_owner.data.listing import Dataset, Labelled
 from veilvit_owner.data.photo_files import file_digest
 from veilvit_owner.data.splits import Selection, divide
 from veilvit_owner.keystore.fingerprints import Fingerprints
 from veilvit_owner.keystore.plan import Plan, PlannedPhoto, spell_path
 from veilvit_owner.reporter import Reporter
+from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.errors import InputError
-from veilvit_shared.protocol.messages import SPLITS
+from veilvit_shared.protocol.messages import SPLITS, Split
 
 # A listed photo is matched with a planned one of the same content: first by the surest sign.
 _SIGNS: list[Callable[[str, str], Hashable]] = [
@@ -31,7 +33,7 @@ class Restated(NamedTuple):
     unlisted: int  # photos that the model has and the data set does not
 
 
-def planned(selection: Selection) -> list[PlannedPhoto]:
+def planned(selection: Selection, dataset: Dataset) -> list[PlannedPhoto]:
     return [
         PlannedPhoto(
             id=secrets.token_hex(8),
@@ -39,6 +41,7 @@ def planned(selection: Selection) -> list[PlannedPhoto]:
             sha256=photo.sha256,
             label=photo.label,
             split=split,
+            group=dataset.groups.get(photo.path, ""),
         )
         for split, photos in selection.items()
         for photo in photos
@@ -65,30 +68,38 @@ class Restatement:
     """A plan brought in line with a data set. No photo ever changes its split."""
 
     dataset: Dataset
+    tiling: Tiling
     whole: bool  # the data set is all that the model is to hold, and not an addition
     thinned: bool  # near-duplicates are left out
     reporter: Reporter
 
     def of(self, plan: Plan, prints: Fingerprints) -> Restated:
         dataset = self.dataset
-        dataset.report_passed_over(self.reporter)
         found = _matches(plan, digests := file_digests(dataset))
         unreadable = {spell_path(photo.path) for photo, digest in digests.items() if not digest}
         unlisted = {p.id for p in plan.stated if p.id not in found and p.paths[0] not in unreadable}
         photos = [self._updated(p, found.get(p.id), p.id in unlisted) for p in plan.photos]
         known = {photo.sha256 for photo in photos if not photo.removed}
-        new = survey([photo for photo, sha in digests.items() if sha not in known], self.reporter)
+        unknown = [photo for photo, sha in digests.items() if sha not in known]
+        new = survey(unknown, self.reporter, self.tiling)
         prints = prints | self._lacking_fingerprints(
             photos, prints, needed=bool(new) and self.thinned
         )
-        added = planned(self._selected(new, photos, prints)) if new else []
+        added = planned(self._selected(new, photos, prints), dataset) if new else []
         sent = {photo.sha256 for photo in added}
         prints |= fingerprints_of(photo for photo in new if photo.sha256 in sent)
         digest = contents_digest(digests, dataset.source)
         if self.whole:
-            plan = plan.changed(source=spell_path(dataset.source), contents=[])
+            plan = plan.changed(
+                source=spell_path(dataset.source), layout=dataset.settings, contents=[]
+            )
         plan = plan.changed(photos=photos + added, contents=sorted({*plan.contents, digest}))
         self._check_trainable(plan)
+        train, validation = ({p.group for p in plan.stated if p.split == s} for s in SPLITS)
+        self.reporter.warn_of_each(
+            f"Group {group!r} stays on both sides, since no photo changes its split."
+            for group in sorted(train & validation & set(dataset.groups.values()))
+        )
         return Restated(plan, prints, added, len(unlisted))
 
     def _updated(self, photo: PlannedPhoto, found: Labelled | None, unlisted: bool) -> PlannedPhoto:
@@ -99,7 +110,9 @@ class Restatement:
                 f"{found.path} is in class {found.label!r}, but was sent as {photo.label!r}.",
                 "`add` changes no label. To relabel it, run `veilvit-owner sync` on all photos.",
             )
-        return photo.seen_at(found.path).model_copy(update={"label": found.label, "removed": False})
+        group = self.dataset.groups.get(found.path, photo.group)
+        changes = {"label": found.label, "group": group, "removed": False}
+        return photo.seen_at(found.path).model_copy(update=changes)
 
     def _lacking_fingerprints(
         self, photos: list[PlannedPhoto], prints: Fingerprints, needed: bool
@@ -115,7 +128,7 @@ class Restatement:
                 "Put it back or among the new photos, `forget` it, or pass --keep-near-duplicates.",
             )
         readable = as_labelled(photo for photo in lacking if photo.id in at_hand)
-        return fingerprints_of(survey(readable, self.reporter))
+        return fingerprints_of(survey(readable, self.reporter, self.tiling))
 
     def _selected(
         self, new: list[Surveyed], photos: list[PlannedPhoto], prints: Fingerprints
@@ -139,17 +152,30 @@ class Restatement:
         validated = any(photo.split == "validation" for photo in stated)
         classes = {photo.label for photo in stated if validated}
         selection: Selection = {split: [] for split in SPLITS}
-        for is_known in (True, False):  # a new class needs a validation photo, however small it is
-            some = [p for p in new if p not in again and (p.label in classes) == is_known]
-            train, own = (
-                [p for p in some if (p.path in held_out) == side] for side in (False, True)
-            )
-            for split, chosen in divide(train, own, copies, least=int(not is_known)).items():
-                selection[split] += chosen
+        groups, sides = self.dataset.groups, self._sides(photos)
+        free = [p for p in new if p not in again and groups.get(p.path) not in sides]
+        for photo in new:
+            if photo not in again and groups.get(photo.path) in sides:
+                selection[sides[groups[photo.path]]].append(photo)
+        train, own = ([p for p in free if (p.path in held_out) == side] for side in (False, True))
+        # A new class needs a validation photo, however small it is.
+        divided = divide(train, own, copies, validated_classes=classes, groups=groups)
+        for split, chosen in divided.items():
+            selection[split] += chosen
         for photo, first in again.items():
             if first.removed:  # in the other split, it would flatter the earlier versions
                 selection[first.split].append(photo)
         return selection
+
+    def _sides(self, photos: list[PlannedPhoto]) -> dict[str, Split]:
+        """The split of each group that the model has."""
+        sides = {photo.group: photo.split for photo in photos if photo.group}
+        if sides and not self.dataset.groups:
+            self.reporter.warn(
+                "The model's photos have groups and the new ones have none, so a group may end up "
+                "on both sides. Pass --group-column or --group-by-folder to prevent that."
+            )
+        return sides
 
     def _check_trainable(self, plan: Plan) -> None:
         classes_of(as_labelled(plan.stated), self.dataset.source)

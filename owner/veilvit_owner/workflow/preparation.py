@@ -3,8 +3,8 @@
 import secrets
 from typing import Any
 
-from veilvit_owner.data.datasets import Dataset, Labelled, classes_of, contents_digest, file_digests
-from veilvit_owner.data.sampling import typical_side
+from veilvit_owner.data.datasets import classes_of, contents_digest, file_digests
+from veilvit_owner.data.listing import Dataset, Labelled
 from veilvit_owner.data.splits import Selection, select
 from veilvit_owner.keystore.fingerprints import Fingerprints
 from veilvit_owner.keystore.plan import Plan, spell_path
@@ -26,8 +26,10 @@ def choose(
     fetch(find_backbone(options.backbone))
     listed = [photo for split in dataset.for_training() for photo in split]
     classes = classes_of(listed, dataset.source)
-    selection = select(dataset, classes, options.leaves_out_near_duplicates, reporter)
-    tiling = options.tiling(typical_side(listed))
+    tiling = options.tiling_for(listed)
+    if tiling.window:
+        reporter.note(f"The intensity window is {tiling.window}. --window sets another.")
+    selection = select(dataset, classes, tiling, options.leaves_out_near_duplicates, reporter)
     model_key, cipher = make_keys(tiling, options.fixed_blocks, options.fixed_pixels, secret)
     if cipher.has_gaps:
         train = sorted(Labelled(photo.path, photo.label) for photo in selection["train"])
@@ -64,7 +66,8 @@ def prepare(
         contents=[contents_digest(file_digests(dataset), dataset.source)],
         keep_near_duplicates=options.keep_near_duplicates,
         keep_shared_layout=options.keep_shared_layout,
-        photos=planned(selection),
+        photos=planned(selection, dataset),
+        layout=dataset.settings,
         **settings,
     )
     return keys, plan, fingerprints_of(photo for split in selection.values() for photo in split)

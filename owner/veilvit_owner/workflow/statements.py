@@ -4,14 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from veilvit_owner.data.datasets import (
-    Labelled,
-    classes_of,
-    contents_digest,
-    file_digests,
-    find_dataset,
-)
-from veilvit_owner.data.splits import plain_spelling
+from veilvit_owner.data.conventions import plain_spelling
+from veilvit_owner.data.datasets import classes_of, contents_digest, file_digests
+from veilvit_owner.data.listing import Dataset, Labelled
 from veilvit_owner.keystore.plan import Row, spell_path
 from veilvit_owner.options import Asked, Options, differences
 from veilvit_owner.workflow import forgetting
@@ -33,10 +28,9 @@ class Statement:
     keep_near_duplicates: bool = False
     keep_shared_layout: bool = False
 
-    def first(self, photos: Path, options: Options, **settings: object) -> None:
+    def first(self, dataset: Dataset, options: Options, **settings: object) -> None:
         name, remote, home, reporter = self.owned
-        dataset = find_dataset(photos)
-        classes_of(dataset.for_training()[0], photos)  # the quick checks come before torch loads
+        classes_of(dataset.for_training()[0], dataset.source)  # quick checks, before torch loads
         if remote.find(name):
             raise ConflictError(
                 f"The server already has a model {name!r}, whose keys are not on this machine.",
@@ -52,7 +46,7 @@ class Statement:
         reporter.note(f"Keys saved in {home.folder(name)}. Back them up.")
         self._register()
 
-    def again(self, photos: Path | None, options: Asked | None) -> None:
+    def again(self, dataset: Dataset | None, options: Asked | None) -> None:
         """Pick a model up. Until its first upload is through, its photos may still change."""
         name, home = self.owned.name, self.owned.home
         if options and (own := ", ".join(differences(options, home.keys(name), home.plan(name)))):
@@ -62,14 +56,14 @@ class Statement:
                 "choose another name, or delete it first.",
             )
         self._register()
-        if photos is None:
+        if dataset is None:
             return
-        state, digests = self.owned.state(), file_digests(find_dataset(photos))
-        if contents_digest(digests, photos) in state.plan.contents:
+        state, digests = self.owned.state(), file_digests(dataset)
+        if contents_digest(digests, dataset.source) in state.plan.contents:
             plan = relocated(state.plan, digests)
             moved = plan.photos != state.plan.photos and len(plan.contents) == 1
             return home.replace_plan(
-                name, plan.changed(source=spell_path(photos)) if moved else plan
+                name, plan.changed(source=spell_path(dataset.source)) if moved else plan
             )
         unfinished = not (state.contents.model.job or state.contents.model.revision)
         if not (unfinished and {p.sha256 for p in state.plan.photos} & set(digests.values())):
@@ -78,35 +72,35 @@ class Statement:
                 f"`veilvit-owner add --name {name}` sends new ones, and `sync` also removes and "
                 "relabels. Or choose another name.",
             )
-        self._save(self._restated(state, photos, whole=True))
+        self._save(self._restated(state, dataset, whole=True))
 
-    def add(self, photos: Path) -> None:
+    def add(self, dataset: Dataset) -> None:
         state, reporter = self.owned.state(), self.owned.reporter
-        restated = self._restated(state, photos, whole=False)
+        restated = self._restated(state, dataset, whole=False)
         changes = changes_of(state._replace(plan=restated.plan))
         spellings = {plain_spelling(photo.label): photo.label for photo in state.plan.stated}
         for label in changes.new_classes:
             if (alike := spellings.get(plain_spelling(label), label)) != label:
                 raise InputError(
-                    f"Class {label!r} differs from {alike!r} only in case or spacing.",
+                    f"Class {label!r} differs from {alike!r} only in case, width or spacing.",
                     "Name it alike. To keep both, give all the photos to `veilvit-owner sync`.",
                 )
         held = len(state.rows) + sum(state.unknown.values())
         reporter.note(f"New photos: {len(changes.added)}. The server holds {held} already.")
         if 0 < restated.unlisted < len(state.plan.stated):
             reporter.warn(
-                f"{restated.unlisted} of the model's photos are not in {photos}, and stay. "
-                "`add` never removes: `sync` and `forget` do."
+                f"{restated.unlisted} of the model's photos are not in {dataset.source}, "
+                "and stay. `add` never removes: `sync` and `forget` do."
             )
         self._warn(changes, state, "the new ones can't be checked against")
         self._save(restated)
 
-    def sync(self, photos: Path, confirm: Callable[[Changes], bool] | None) -> bool:
+    def sync(self, dataset: Dataset, confirm: Callable[[Changes], bool] | None) -> bool:
         """False if `confirm` declines."""
         state = self.owned.state(overruling=True)
         unknown = {checksum: [Row("", 0)] * images for checksum, images in state.unknown.items()}
         state = state._replace(plan=state.plan.changed(shards=state.plan.shards | unknown))
-        restated = self._restated(state, photos, whole=True)
+        restated = self._restated(state, dataset, whole=True)
         changes = changes_of(state._replace(plan=restated.plan))
         self._warn(changes, state)
         if changes and confirm and not confirm(changes):
@@ -136,10 +130,10 @@ class Statement:
             network = keys.network.with_classes(keys.first_classes)
             remote.create(name, ModelRequest(key_id=keys.key_id, network=network))
 
-    def _restated(self, state: State, photos: Path, *, whole: bool) -> Restated:
+    def _restated(self, state: State, dataset: Dataset, *, whole: bool) -> Restated:
         owned, options = self.owned, Options.of(state.keys, state.plan)
         thinned = options.leaves_out_near_duplicates and not self.keep_near_duplicates
-        restatement = Restatement(find_dataset(photos), whole, thinned, owned.reporter)
+        restatement = Restatement(dataset, state.keys.cipher.tiling, whole, thinned, owned.reporter)
         restated = restatement.of(state.plan, owned.home.fingerprints(owned.name))
         if restated.new and options.refuses_shared_layout and not self.keep_shared_layout:
             self.check_layout(as_labelled(restated.new), state.keys.cipher.tiling)
