@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from parties import TINY, Party, write_photos
-from veilvit_owner import Reporter
+from parties import TINY, Notes, Party, write_photos
+from veilvit_owner import DataSource, Options, Reporter, preview_upload
 from veilvit_owner.cli.demo import with_test_split
-from veilvit_owner.data.datasets import find_dataset
+from veilvit_owner.data.datasets import classes_of, find_dataset
 from veilvit_owner.data.duplicates import Surveyed
 from veilvit_owner.data.photo_files import photo_bytes
 from veilvit_owner.data.splits import divide
@@ -19,11 +19,16 @@ from veilvit_owner.keystore.plan import parse_path, spell_path
 from veilvit_shared.errors import InputError
 
 
-def labels(root, *paths):
+def found(root, *paths, **flags):
     for path in paths:
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).touch()
-    return {split: [p.label for p in photos] for split, photos in find_dataset(root).splits.items()}
+    return find_dataset(DataSource(root, **flags))
+
+
+def labels(root, *paths):
+    splits = found(root, *paths).splits
+    return {split: [photo.label for photo in photos] for split, photos in splits.items()}
 
 
 def test_flat_folders_with_subfolders_and_clutter(tmp_path):
@@ -36,10 +41,10 @@ def test_flat_folders_with_subfolders_and_clutter(tmp_path):
 
 
 def test_splits_in_any_case_inside_an_unpacked_archive(tmp_path):
-    found = labels(
+    splits = labels(
         tmp_path, "x/Train/caf\u00e9/1.jpg", "x/VALID/cafe\u0301/1.jpg", "x/test/b/1.jpg"
     )
-    assert found == {"train": ["caf\u00e9"], "validation": ["caf\u00e9"], "test": ["b"]}
+    assert splits == {"train": ["caf\u00e9"], "validation": ["caf\u00e9"], "test": ["b"]}
 
 
 def test_a_class_may_be_called_train(tmp_path):
@@ -132,12 +137,102 @@ def test_a_dry_run_names_the_problems_and_needs_no_server(tmp_path):
     ("paths", "cause"),
     [
         (("train/cat.1.jpg", "test/1.jpg"), "hold no class folders"),
+        (("train_images/1.jpg", "TestSet/2.jpg"), "hold no class folders"),
+        (("cat/1.jpg", "cat/test/2.jpg", "dog/3.jpg"), "splits of its own"),
+        (("north/a/1.jpg", "north/b/2.jpg", "south/a/3.jpg", "south/b/4.jpg"), "--class-level 2"),
+        (("scans_part_1/1.jpg", "scans_part_2/2.jpg"), "parts of a data set"),
+        (("images/1.jpg", "masks/1.png", "labels.csv"), "only one class.*labels.csv"),
         (("cat/train/1.jpg", "cat/test/2.jpg", "dog/train/3.jpg"), "splits of its own"),
     ],
 )
-def test_test_photos_are_never_taken_for_training_photos(tmp_path, paths, cause):
+def test_an_unclear_layout_is_refused(tmp_path, paths, cause):
     with pytest.raises(InputError, match=cause):
-        labels(tmp_path, *paths)
+        classes_of(found(tmp_path, *paths).for_training()[0], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("paths", "others", "left_out"),
+    [
+        (
+            "seg_train/seg_train/{}/1.jpg seg_test/seg_test/{}/2.jpg seg_pred/3.jpg",
+            "test",
+            "seg_pred",
+        ),
+        ("Training_Data/{}/1.jpg val2017/{}/2.jpg", "validation", ""),
+        ("train/fold1/{}/1.jpg train/fold2/{}/2.jpg test/{}/3.jpg", "test", ""),
+        ("fold_0/{}/1.jpg fold_1/{}/2.jpg", "", ""),
+        ("{}/2019/1.jpg {}/2020/2.jpg", "", ""),
+        ("train/{}/images/1.jpg val/images/2.jpg", "", "val/images"),
+        ("{}/images/1.jpg {}/masks/1.png", "", "ant/masks bee/masks"),
+        ("{}/1.jpg {}/1_mask.png", "", "ant/1_mask.png bee/1_mask.png"),
+        ("images/{}/1.jpg masks/{}/1.png", "", "masks"),
+        ("{}/1.jpg no_label/2.jpg", "", "no_label"),
+        ("{}/1.jpg test/2.jpg", "", "test"),
+        ("{}/1.jpg test/{}/2.jpg", "", "test"),
+        ("{}/IM0001 {}/README", "", "ant/README bee/README"),
+    ],
+)
+def test_layouts_of_known_data_sets(tmp_path, paths, others, left_out):
+    dataset = found(tmp_path, *(p.format(c) for p in paths.split() for c in ("ant", "bee")))
+    classes = {split: {p.label for p in photos} for split, photos in dataset.splits.items()}
+    assert classes == {split: {"ant", "bee"} for split in ["train", *others.split()]}
+    assert [place for place, _ in dataset.passed_over] == [tmp_path / p for p in left_out.split()]
+    assert not any(
+        re.search("test|mask", str(p.path)[len(str(tmp_path)) :]) for p in dataset.splits["train"]
+    )
+
+
+@pytest.mark.parametrize(
+    "classes", [["invalid", "valid"], ["mask", "no_mask"], ["test tube", "train station"]]
+)
+def test_classes_that_only_sound_like_something_else(tmp_path, classes):
+    assert labels(tmp_path, *(f"{name}/1.jpg" for name in classes)) == {"train": classes}
+
+
+def test_the_class_level_settles_a_layout(tmp_path):
+    paths = [f"{outer}/{inner}/1.jpg" for outer in ("north", "south") for inner in "ab"]
+    for level, classes, groups in (
+        (1, {"north", "south"}, {*"ab"}),
+        (2, {*"ab"}, {"north", "south"}),
+    ):
+        dataset = found(tmp_path, *paths, class_level=level, group_by_folder=True)
+        assert {photo.label for photo in dataset.splits["train"]} == classes
+        assert set(dataset.groups.values()) == groups
+
+
+def test_a_deflate64_zip_gets_one_refusal(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "photos.zip", "w") as archive:
+        archive.writestr("a/1.jpg", b"")
+        archive.infolist()[0].compress_type = 9
+    with pytest.raises(InputError, match=r"Deflate64\. Unpack"):
+        find_dataset(path)
+
+
+@given(st.lists(st.text("abc", min_size=2, max_size=9), min_size=4, max_size=40))
+def test_a_group_stays_on_one_side(patients):
+    photos = [
+        Surveyed(Path(f"{patient}/{number}"), label, "", None)
+        for patient, labels in enumerate(patients)
+        for number, label in enumerate(labels)
+    ]
+    groups = {photo.path: photo.path.parts[0] for photo in photos}
+    train, validation = divide(photos, [], {}, groups=groups).values()
+    assert not {groups[p.path] for p in train} & {groups[p.path] for p in validation}
+    assert validation
+    assert {photo.label for photo in train} == set("".join(patients))
+
+
+def test_a_failing_dry_run_keeps_the_warnings_that_hold_its_cause(tmp_path):
+    write_photos(tmp_path, 3, classes={"ant": (9, 9, 9), "ａｎｔ": (99, 9, 9), "b": (9, 99, 9)})  # noqa: RUF001
+    (tmp_path / "cow").mkdir()
+    (tmp_path / "cow" / "1.jpg").touch()
+    options = Options(scheme="paper", backbone=TINY)
+    with pytest.raises(InputError, match="'cow' is left with no"):
+        preview_upload(tmp_path, options, notes := Notes())
+    assert any("1.jpg: It is empty" in text for text in notes.texts)
+    assert "Classes: 4 (ant, b, cow, " in notes.texts[0]
+    (tmp_path / "cow" / "1.jpg").unlink()
+    assert any("differ only in" in text for text in preview_upload(tmp_path, options).problems)
 
 
 def test_bins_are_ignored_and_other_files_are_named(tmp_path):

@@ -1,10 +1,13 @@
 import csv
 import io
+import json
+import zipfile
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from veilvit_owner import DataSource
 from veilvit_owner.data.datasets import find_dataset
 from veilvit_shared.errors import InputError
 
@@ -19,10 +22,10 @@ def read(tmp_path_factory):
     for name in FILES:
         (root / name).touch()
 
-    def read(content):
-        (root / "labels.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-        dataset = find_dataset(root / "labels.csv")
-        read.passed_over = dataset.passed_over
+    def read(content, name="labels.csv", **flags):
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        dataset = find_dataset(DataSource(root / name, **flags))
+        read.passed_over, read.dataset = dataset.passed_over, dataset
         return {
             split: [(path.relative_to(root).as_posix(), label) for path, label in photos]
             for split, photos in dataset.splits.items()
@@ -49,6 +52,14 @@ def read(tmp_path_factory):
         CLEAN.replace("img/", ".\\IMG\\").replace("\u00e9", "e\u0301"),
         CLEAN.replace("img/", "C:\\Users\\me\\Desktop\\img\\"),
         'No,Class,Notes,Image\n1,猫,"two\nlines",img/Café 1.JPG\n2,007,,img/b.png\n',
+        "id,breed\nCafé 1,猫\nb,007\n",
+        "Café 1,猫\nb,007\n",
+        CLEAN.replace("img/", ""),
+        "img/Café 1.JPG 猫\nimg/b.png   007\n",
+        "filename, 猫, 007, Unlabeled\nimg/Café 1.JPG, 1, 0, 0\nimg/b.png, 0, 1, 0\n",
+        CLEAN.replace("img/C", "/data/local-files/?d=img/C").replace(" 1", "%201"),
+        "annotation_id,annotator,kind,id,image,lead_time\n"
+        "1,1,猫,1,/data/upload/1/0f3a9c1e-Café 1.JPG,2.5\n2,1,007,2,/data/upload/1/b.png,3\n",
     ],
 )
 def test_a_table_as_people_save_it(read, content):
@@ -61,12 +72,23 @@ def test_a_table_as_people_save_it(read, content):
     [
         (CLEAN.replace("猫", "chat").encode("cp1252"), "CSV UTF-8"),
         ("file,a,b\nimg/b.png,1,2\n", "several columns"),
-        ("id,label\n17,cat\n", "no row with a photo"),
+        ("id,label\n17,cat\n", "no row with a photo.*--images"),
         (CLEAN + "img/b.png,8\n", "line 4.*than line 3"),
         (CLEAN + "img/c.png,cat, large\n", "line 4, has more cells"),
         (CLEAN.replace("猫", '"猫'), "line 2: a quote is not closed"),
         ("file,label,split\nimg/b.png,1,later\n", "'later' is no split"),
+        ("file,label,partition\nimg/b.png,1,0\n", "'0' is no split.*--split-column"),
+        ("file,label,x\nimg/b.png,1,test\nc.png,2,train\nd.png,2,extra\n", "'extra' is no split"),
+        ("file,label,split,is_test\nimg/b.png,1,train,1\n", "--split-column"),
+        ("file,label\nimg/b.png,a\nc.png,b\nd.png,a b\n", "line 4: 'a b' looks like several"),
+        ("file,label\nimg/b.png,a\nc.png,a|z\n", "looks like several"),
+        ("file,tags\nimg/b.png,haze primary\nc.png,clear primary\n", "looks like several"),
+        ('file,label\nimg/b.png,"[1, 2]"\n', "looks like several"),
+        ("file,a,b\nimg/b.png,1,1\n", "both 'a' and 'b'"),
+        ("file,label\nc.png,a\nd.png,b\n", "None of the files.*--images"),
+        ("file,label\n" + "img/b.png,a\n" * 1_000_001, "over 1,000,000 rows"),
     ],
+    ids=lambda value: value[:40] if isinstance(value, str) else None,
 )
 def test_an_ambiguous_table_is_explained(read, content, cause):
     with pytest.raises(InputError, match=cause):
@@ -91,3 +113,72 @@ def test_any_label_survives_any_separator(read, separator, labels):
     ]
     csv.writer(text := io.StringIO(), delimiter=separator).writerows([("file", "label"), *rows])
     assert read(text.getvalue()) == {"train": rows}
+
+
+@pytest.mark.parametrize(
+    ("title", "cells", "splits"),
+    [
+        ("is_valid", ("False", "True"), ["train", "validation"]),
+        ("is_training_image", ("1", "0"), ["train", "test"]),
+        ("partition", ("dev", "test"), ["validation", "test"]),
+        ("Usage", ("Training", "PublicTest"), ["train", "test"]),
+    ],
+)
+def test_columns_of_splits(read, title, cells, splits):
+    rows = (f"{name},a,{cell}\n" for name, cell in zip(FILES, cells, strict=True))
+    assert list(read(f"file,label,{title}\n" + "".join(rows))) == splits
+
+
+@pytest.mark.parametrize("missing", ["NA", "nan", "#N/A", "NULL", "?", "unlabeled"])
+def test_a_missing_label_is_no_class(read, missing):
+    assert read(CLEAN.replace("007", missing)) == {"train": [(FILES[0], "猫")]}
+    assert missing in read.passed_over[0][1]
+
+
+def test_flags_settle_the_columns_and_a_patient_is_a_group(read):
+    table = "was,now,label,dx,split,Patient ID,site\nimg/Café 1.JPG,img/b.png,a,b,x,p7,north\n"
+    flags = {"file_column": "now", "label_column": "DX", "split_column": "none"}
+    assert read(table, **flags) == {"train": [("img/b.png", "b")]}
+    assert "groups from 'Patient ID'" in str(read.dataset)
+    for column, groups in ((None, ["p7"]), ("7", ["north"]), ("none", [])):
+        read(table, **flags, group_column=column)
+        assert list(read.dataset.groups.values()) == groups
+    with pytest.raises(InputError, match=r"no column 'kind'\. Its columns are 'was'"):
+        read(table, **flags | {"label_column": "kind"})
+
+
+def test_label_studios_json(read):
+    pairs = list(zip(FILES, ("猫", "007"), strict=True))
+    full = [
+        {"data": {"image": name}, "annotations": [{"result": [{"value": {"choices": [label]}}]}]}
+        for name, label in pairs
+    ]
+    short = [{"image": name, "id": 1, "choice": label} for name, label in pairs]
+    for records in (full, short):
+        assert read(json.dumps(records), "export.json") == {"train": pairs}
+    assert read("\n".join(map(json.dumps, short)), "metadata.jsonl") == {"train": pairs}
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "_classes.csv"])
+def test_a_table_among_the_photos_of_each_split(tmp_path, name):
+    with zipfile.ZipFile(path := tmp_path / "export.zip", "w") as archive:
+        for split in ("train", "valid", "test"):
+            archive.writestr(f"{split}/{name}", f"file_name,label\n1.jpg,{split}ed\n")
+            archive.writestr(f"{split}/1.jpg", b"")
+    assert {split: photos[0] for split, photos in find_dataset(path).splits.items()} == {
+        "train": (path / "train/1.jpg", "trained"),
+        "validation": (path / "valid/1.jpg", "valided"),
+        "test": (path / "test/1.jpg", "tested"),
+    }
+
+
+def test_a_name_in_two_folders_is_never_guessed(tmp_path):
+    for name in ("train_images/1.jpg", "test_images/1.jpg", "big/2.jpg", "small/2.jpg"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    (table := tmp_path / "labels.csv").write_text("id,label\n1,a\n")
+    assert find_dataset(table).splits["train"] == [(tmp_path / "train_images/1.jpg", "a")]
+    table.write_text("id,label\n2,a\n")
+    with pytest.raises(InputError, match=r"could mean .*--images"):
+        find_dataset(table)
+    assert find_dataset(DataSource(table, images=tmp_path / "big")).splits["train"][0].path.exists()
