@@ -165,6 +165,10 @@ def test_an_unclear_layout_is_refused(tmp_path, paths, cause):
         ("train/{}/images/1.jpg val/images/2.jpg", "", "val/images"),
         ("{}/images/1.jpg {}/masks/1.png", "", "ant/masks bee/masks"),
         ("{}/1.jpg {}/1_mask.png", "", "ant/1_mask.png bee/1_mask.png"),
+        ("{}/1.jpg {}_masks/1.png", "", "ant_masks bee_masks"),
+        ("flowers_train/{}/1.jpg test/{}/2.jpg", "test", ""),
+        ("a_train/a_train/{}/1.jpg a_test/a_test/2.jpg", "", "a_test/a_test/2.jpg"),
+        ("{}/1.jpg my_test_photos/2.jpg", "", "my_test_photos"),
         ("images/{}/1.jpg masks/{}/1.png", "", "masks"),
         ("{}/1.jpg no_label/2.jpg", "", "no_label"),
         ("{}/1.jpg test/2.jpg", "", "test"),
@@ -183,7 +187,7 @@ def test_layouts_of_known_data_sets(tmp_path, paths, others, left_out):
 
 
 @pytest.mark.parametrize(
-    "classes", [["invalid", "valid"], ["mask", "no_mask"], ["test tube", "train station"]]
+    "classes", [["invalid", "valid"], ["face", "face_mask"], ["test tube", "train station"]]
 )
 def test_classes_that_only_sound_like_something_else(tmp_path, classes):
     assert labels(tmp_path, *(f"{name}/1.jpg" for name in classes)) == {"train": classes}

@@ -120,6 +120,7 @@ def test_any_label_survives_any_separator(read, separator, labels):
     [
         ("is_valid", ("False", "True"), ["train", "validation"]),
         ("is_training_image", ("1", "0"), ["train", "test"]),
+        ("for_testing", ("N", "Y"), ["train", "test"]),
         ("partition", ("dev", "test"), ["validation", "test"]),
         ("Usage", ("Training", "PublicTest"), ["train", "test"]),
     ],
@@ -178,6 +179,8 @@ def test_a_name_in_two_folders_is_never_guessed(tmp_path):
         (tmp_path / name).touch()
     (table := tmp_path / "labels.csv").write_text("id,label\n1,a\n")
     assert find_dataset(table).splits["train"] == [(tmp_path / "train_images/1.jpg", "a")]
+    table.write_text("train_images/1.jpg a\ntest_images/1.jpg a\n")
+    assert list(find_dataset(table).splits) == ["train", "test"]
     table.write_text("id,label\n2,a\n")
     with pytest.raises(InputError, match=r"could mean .*--images"):
         find_dataset(table)

@@ -85,8 +85,10 @@ class ClassFolders:
         """Folders that all hold the same subfolders may be folds, sites or patients."""
         names = Counter(f.name for f in inner if not (MASKS.match(f.name) or split_of(f.name)))
         shared = len(names) > 1 and names.total() >= 1.5 * len(names)
-        if shared and _all_divide([f.name for f in outer]) != _all_divide(list(names)):
-            return 1 if _all_divide(list(names)) else 2
+        grouped = self._source.group_by_folder
+        divide = [_all_divide(each, grouped) for each in ([f.name for f in outer], list(names))]
+        if shared and divide[0] != divide[1]:
+            return 2 if divide[0] else 1
         if shared:
             (first, _), (second, _) = names.most_common(2)
             raise InputError(
@@ -109,7 +111,7 @@ class ClassFolders:
         if len(set(splits.values())) > 1 and "train" in splits.values():
             raise InputError(
                 f"The splits in {folders[0].parent} hold no class folders.",
-                f"{LAYOUT_HINT} {_AS_CLASSES}",
+                f"{layout_hint(folders[0].parent)} {_AS_CLASSES}",
             )
         strays = [folder for folder in folders if splits.get(folder.name, "train") != "train"]
         self._leave_out(strays, f"it seems to be a split without labels. {_AS_CLASSES}")
@@ -117,7 +119,7 @@ class ClassFolders:
 
     def _splits(self, folders: list[Path]) -> dict[Path, str]:
         """None, unless a folder that is named as one holds classes or a table."""
-        names = splits_among(folder.name for folder in folders)
+        names = splits_among((folder.name for folder in folders), hold_classes=True)
         splits = {folder: names[folder.name] for folder in folders if folder.name in names}
         filled = [folder for folder in splits if photo_files.folders(folder) or own_tables(folder)]
         if not filled:
@@ -135,27 +137,41 @@ class ClassFolders:
     def _inside(self, split: Path) -> Path:
         """As in seg_train/seg_train/ and train/images/."""
         match self._folders(split):
-            case [only] if only.name == split.name or IMAGES.match(only.name):
-                return only if photo_files.folders(only) and not own_tables(split) else split
+            case [only] if not own_tables(split) and (
+                only.name == split.name or (IMAGES.match(only.name) and photo_files.folders(only))
+            ):
+                return only
         return split
 
     def _folders(self, parent: Path, noted: bool = False) -> list[Path]:
         folders = photo_files.folders(parent)
-        if not any(IMAGES.match(folder.name) for folder in folders):
-            return folders
-        self._leave_out([folder for folder in folders if noted and MASKS.match(folder.name)], _MASK)
-        return [folder for folder in folders if not MASKS.match(folder.name)]
+        names = {folder.name for folder in folders}
+        masks = [folder for folder in folders if _is_mask_of(folder.name, names)]
+        if len(masks) < 2 or self._source.class_level:  # "face_mask" may be a class beside "face"
+            beside_images = any(map(IMAGES.match, names))
+            masks = [folder for folder in folders if beside_images and MASKS.match(folder.name)]
+        self._leave_out(masks * noted, _MASK)
+        return [folder for folder in folders if folder not in masks]
 
     def _leave_out(self, places: list[Path], reason: str) -> None:
         self._dataset.passed_over += ((place, reason) for place in places)
+
+
+def layout_hint(source: Path) -> str:
+    files = photo_files.files_in(source) if source.is_dir() else []
+    tables = [path for path in files if path.suffix.lower() in (".csv", ".tsv")]
+    tables.sort(key=lambda path: split_of(path.stem) != "train")
+    return f"If the labels are in {tables[0]}, give that file." if tables else LAYOUT_HINT
 
 
 def own_tables(folder: Path) -> list[Path]:
     return [path for path in photo_files.files_in(folder) if path.name in conventions.OWN_TABLES]
 
 
-def _all_divide(names: list[str]) -> bool:
-    return all(PARTS.match(name) or GROUPS.match(name) for name in names)
+def _all_divide(names: list[str], are_groups_expected: bool) -> bool:
+    """Whether they are named as folds, patients or sites are."""
+    numbered = are_groups_expected and all(re.search(r"\d{3}", name) for name in names)
+    return numbered or all(PARTS.match(name) or GROUPS.match(name) for name in names)
 
 
 def _masks(below: dict[Path, tuple[str, ...]]) -> dict[Path, Path]:
@@ -164,11 +180,14 @@ def _masks(below: dict[Path, tuple[str, ...]]) -> dict[Path, Path]:
     for path, names in below.items():
         if depth := next((len(names) - n for n, name in enumerate(names) if MASKS.match(name)), 0):
             masks[path] = path.parents[depth - 1]
-        elif (end := conventions.MASK_SUFFIX.search(path.stem)) and path.stem[
-            : end.start()
-        ] in stems:
+        elif _is_mask_of(path.stem, stems):
             masks[path] = path
     return masks if len(masks) < len(below) else {}
+
+
+def _is_mask_of(name: str, others: set[str]) -> bool:
+    end = conventions.MASK_SUFFIX.search(name)
+    return end is not None and name[: end.start()] in others
 
 
 def _name(folder: Path) -> str:

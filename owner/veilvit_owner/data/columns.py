@@ -15,8 +15,8 @@ from veilvit_shared.photos.finding import has_photo_suffix
 _ROWS_SAMPLED, _FILES_SAMPLED = 2000, 100
 _FILE = re.compile(r"(file|image|img|photo|path) ?(name|path|id)?")
 _LABEL = re.compile(r"(label|class|category|target|choice)(e?s| ?name)?")
-_SPLIT = re.compile(r"(data ?)?(split|subset|set|partition)")
-_IS_SPLIT = re.compile(r"is ?(\w+).*|(train|test|holdout)")
+_SPLIT = re.compile(r"(data ?)?set|(.* )?(split|subset|partition)( (name|id|type))?")
+_IS_SPLIT = re.compile(r"(?:is|in|for|used? for) ?(\w+).*|((?!valid$).+)")
 _GROUPS = [  # the widest first
     re.compile(rf"{kind} ?(id|no|nr|number|uid)" + "?" * (kind == "patient"))
     for kind in ("patient", "(subject|participant|person)", "(case|study)", "lesion", "group")
@@ -26,8 +26,8 @@ _BOOKKEEPING = re.compile(
     r"|id|no|index|unnamed: \d+|annotation id|annotator|lead time|(created|updated) at"
 )
 _TRUTH = {
-    **dict.fromkeys(("1", "1.0", "true", "yes"), True),
-    **dict.fromkeys(("0", "0.0", "false", "no", ""), False),
+    **dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), True),
+    **dict.fromkeys(("0", "0.0", "false", "f", "no", "n", ""), False),
 }
 
 

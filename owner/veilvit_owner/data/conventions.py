@@ -1,7 +1,9 @@
 """The names that data sets give to splits, masks, groups and missing labels."""
 
+import functools
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable
 
 SPLIT_NAMES = {
@@ -20,30 +22,38 @@ def _whole(pattern: str) -> re.Pattern[str]:
 
 
 IMAGES = _whole("images?|imgs?|photos|jpegimages")
-MASKS = _whole(r"(.+[ _-])?(masks?|annotations?|segmentations?|labels|gt|ground[ _-]?truth)")
-MASK_SUFFIX = _whole(r"[ _-](mask|seg|segmentation|gt)([ _-]\d+)?")
+MASKS = _whole(r"(.+[ _-])?(masks?|annotations?|seg|segmentations?|labels?|gt|ground[ _-]?truth)")
+MASK_SUFFIX = _whole(r"[ _-](masks?|seg|segmentation|gt)([ _-]\d+)?")
 # These divide a data set, and so do the next, unless they are what is to be told apart.
 PARTS = _whole(r"(.*[ _-])?(fold|part|batch|chunk|shard)[ _-]?\d+")
 GROUPS = _whole(
     r"(patient|subject|participant|case|study|series|site|hospital|cent(er|re)|session)"
     r"([ _-]?\d.*|[ _-].+)|(p|pt|sub)[ _-]?\d+|(19|20)\d\d([._-]?\d\d){0,2}"
 )
-NO_LABEL = _whole(r"|[?-]|#?n/?a|<na>|nan|null|(no|un)[ _-]?(label(l?ed)?|sorted|classified)")
+NO_LABEL = _whole(
+    r"|[?-]|#?n/?a|<na>|nan|null|_?(no|un|to)[ _-]?(label(l?ed)?|sort(ed)?|classified)"
+)
 MAYBE_NO_LABEL = _whole("none|unknown|-1")
 
 
-def splits_among(names: Iterable[str]) -> dict[str, str]:
+def splits_among(names: Iterable[str], hold_classes: bool = False) -> dict[str, str]:
     """The split that each name stands for, if any.
 
-    "seg_test" is one beside "seg_train", but "test tube" is none beside "train station".
+    "seg_test" is one beside "seg_train". "test tube" is none beside "train station", unless they
+    are folders that `hold_classes`.
     """
     found = {name: parts for name in names if (parts := _split_and_rest(name))}
-    alike: dict[str, set[str]] = {}
+    alike = defaultdict(set)
     for split, rest in found.values():
-        alike.setdefault(rest, set()).add(split)
-    return {n: split for n, (split, rest) in found.items() if not rest or len(alike[rest]) > 1}
+        alike["" if hold_classes else rest].add(split)
+    return {
+        name: split
+        for name, (split, rest) in found.items()
+        if not rest or len(alike["" if hold_classes else rest]) > 1
+    }
 
 
+@functools.lru_cache(maxsize=256)
 def split_of(name: str) -> str | None:
     return splits_among([name]).get(name)
 
@@ -51,11 +61,15 @@ def split_of(name: str) -> str | None:
 def plain_spelling(label: str) -> str:
     """Without what a reader would overlook: case, width, spacing and invisible characters."""
     folded = unicodedata.normalize("NFKC", label).casefold().replace("_", " ")
+    folded = re.sub(r"^(\d+)\.0$", r"\1", folded)
     return " ".join("".join(c for c in folded if unicodedata.category(c) != "Cf").split())
 
 
 def _split_and_rest(name: str) -> tuple[str, str] | None:
     words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
     splits = {SPLIT_NAMES[found[1]] for found in map(_SPLIT_WORD.fullmatch, words) if found}
-    rest = (w for w in words if not (_SPLIT_WORD.fullmatch(w) or re.fullmatch(_FILLERS, w)))
-    return (splits.pop(), " ".join(rest)) if len(splits) == 1 else None
+    if len(splits) != 1:
+        return None
+    rest = [word for word in words if not _SPLIT_WORD.fullmatch(word)]
+    says_so = splits != {"train"} and any(re.fullmatch("set|images|photos", word) for word in rest)
+    return splits.pop(), " ".join(w for w in rest if not (says_so or re.fullmatch(_FILLERS, w)))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from veilvit_owner.data import label_files, photo_files
-from veilvit_owner.data.class_folders import ClassFolders, own_tables
+from veilvit_owner.data.class_folders import ClassFolders, layout_hint, own_tables
 from veilvit_owner.data.columns import has_a_label_title
 from veilvit_owner.data.conventions import MAYBE_NO_LABEL, split_of
 from veilvit_owner.data.in_memory import as_table
@@ -40,7 +40,7 @@ def find_dataset(photos: Photos, reporter: Reporter | None = None) -> Dataset:
         _read_memory(dataset, source, held) if held else _read_files(dataset, source)
         if not dataset.splits:
             cause = f"There are no photos with a class in {dataset.source}."
-            raise InputError(cause, _layout_hint(dataset.source))
+            raise InputError(cause, layout_hint(dataset.source))
         _check_groups(dataset, source)
         labels = {photo.label for photo in dataset.splits.get("train", [])}
         dataset.doubts += (
@@ -85,7 +85,7 @@ def classes_of(photos: Iterable[Labelled], source: Path) -> list[str]:
     if len(classes) == 1:
         raise InputError(
             f"{source} has photos of only one class ({classes[0]}), and training needs two.",
-            _layout_hint(source),
+            layout_hint(source),
         )
     if len(classes) > MAX_CLASSES:
         raise InputError(
@@ -140,16 +140,9 @@ def _read_files(dataset: Dataset, source: DataSource) -> None:
             read_rows(dataset, table, source, folder, split)
         elif for_tables and split == "train":
             flag = for_tables[0].replace("_", "-")
-            raise InputError(f"--{flag} needs a table, and {path} is none.", _layout_hint(path))
+            raise InputError(f"--{flag} needs a table, and {path} is none.", layout_hint(path))
         else:
             folders.read(split, folder)
-
-
-def _layout_hint(source: Path) -> str:
-    files = photo_files.files_in(source) if source.is_dir() else []
-    tables = [path for path in files if path.suffix.lower() in (".csv", ".tsv")]
-    tables.sort(key=lambda path: split_of(path.stem) != "train")
-    return f"If the labels are in {tables[0]}, give that file." if tables else LAYOUT_HINT
 
 
 def _check_groups(dataset: Dataset, source: DataSource) -> None:

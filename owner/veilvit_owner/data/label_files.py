@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import charset_normalizer
 
+from veilvit_owner.data.conventions import split_of
 from veilvit_owner.data.photo_files import photo_bytes, size_of
 from veilvit_shared.errors import InputError
 from veilvit_shared.photos.finding import has_photo_suffix
@@ -104,7 +105,9 @@ def _parse(path: Path, text: str, separator: str, strict: bool) -> Iterator[Row]
             if len(row) > _MAX_COLUMNS and strict:
                 raise csv.Error(f"it has over {_MAX_COLUMNS:,} cells")
             if separator == " " and row and (found := _NAME_AND_LABEL.fullmatch(row[0].strip())):
-                row = list(found.groups())
+                name, words = found[1], found[2].split()
+                several = all(map(str.isdecimal, words)) or split_of(words[-1])
+                row = [name, *words] if several else [name, found[2]]
             cells = [unicodedata.normalize("NFC", cell.strip()) for cell in row]
             broken = (part for c in cells if "\n" in c for part in re.split(r"[\n,;\t|]", c))
             if strict and any(map(has_photo_suffix, broken)):

@@ -1,6 +1,5 @@
 """From the rows of a table to labelled photos."""
 
-import functools
 import re
 from collections import Counter
 from pathlib import Path, PureWindowsPath
@@ -32,7 +31,7 @@ def read_rows(
             continue
         if len(labels) > 1:
             raise InputError(f"{place}, is in both {labels[0]!r} and {labels[1]!r}.", _ONE_LABEL)
-        if NO_LABEL.match(label := "".join(labels)):
+        if NO_LABEL.match(label := "".join(labels)) or label == "[]":
             reason = f"{label!r} stands for no label." if label else "it names no label."
             dataset.passed_over.append((place, reason))
             continue
@@ -65,12 +64,14 @@ def read_rows(
     _check_single_labels(dataset, lines, columns, bool(source.label_column))
     where = f" in {folders.pop()}" if len(folders) == 1 and not dataset.held else ""
     dataset.read_as.append(f"{table.place}, with {columns}".replace(", labels", f"{where}, labels"))
+    if columns.split is None and source.split_column is None and default_split == "train":
+        _split_by_folder(dataset, locator.root)
 
 
 def _only(found: list[Path], split: str, root: Path, place: str) -> Path:
     """Ids may repeat in train/ and test/."""
     if len(found) > 1:
-        own = [p for p in found if split in map(_split_of, p.parts[len(root.parts) : -1])]
+        own = [path for path in found if split == _split_of_folder(path, root)]
         if len(own) != 1:
             raise InputError(
                 f"{place}, could mean {found[0]} or {found[1]}.",
@@ -80,7 +81,20 @@ def _only(found: list[Path], split: str, root: Path, place: str) -> Path:
     return found[0]
 
 
-_split_of = functools.lru_cache(maxsize=256)(split_of)
+def _split_of_folder(path: Path, root: Path, label: str = "") -> str | None:
+    below = path.parts[len(root.parts) : -1] if path.is_relative_to(root) else ()
+    return next(filter(None, (split_of(name) for name in below if name != label)), None)
+
+
+def _split_by_folder(dataset: Dataset, root: Path) -> None:
+    """A table without a column of splits may still list both train/ and test/."""
+    photos = dataset.splits.get("train", [])
+    splits = [_split_of_folder(photo.path, root, photo.label) or "train" for photo in photos]
+    if len(set(splits)) > 1:
+        del dataset.splits["train"]
+        for split, photo in zip(splits, photos, strict=True):
+            dataset.add(split, photo)
+        dataset.read_as[-1] += "; splits from the files' folders"
 
 
 def _check_single_labels(
@@ -103,5 +117,5 @@ def _check_single_labels(
 
 
 def _parts(label: str) -> set[str]:
-    parts = re.split("[,;|+/&]", label)
+    parts = re.split("[,;|+/&]| and ", label)
     return {part.strip() for part in (parts if len(parts) > 1 else label.split())} - {""}
