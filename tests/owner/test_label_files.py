@@ -86,7 +86,7 @@ def test_a_table_as_people_save_it(read, content):
         ('file,label\nimg/b.png,"[1, 2]"\n', "looks like several"),
         ("file,a,b\nimg/b.png,1,1\n", "both 'a' and 'b'"),
         ("file,label\nc.png,a\nd.png,b\n", "None of the files.*--images"),
-        ("file,label\n" + "img/b.png,a\n" * 1_000_001, "over 1,000,000 rows"),
+        ("file,label\n" + "img/b.png,a\n" * 1_100_000, "over 500,000 rows"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else None,
 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from veilvit_owner.data.conventions import plain_spelling, split_of, splits_among
-from veilvit_owner.data.label_files import MAX_ROWS, Row, Table
+from veilvit_owner.data.label_files import MAX_ROWS, Row, Table, too_many_rows
 from veilvit_owner.data.listing import DataSource
 from veilvit_owner.data.locating import Locator
 from veilvit_shared.errors import InputError
@@ -120,7 +120,7 @@ def _sample(table: Table) -> list[list[str]]:
     rows, step = list[list[str]](), 1
     for number, (_, cells) in enumerate(table.rows()):
         if number >= MAX_ROWS:
-            raise InputError(f"{table.place} has over {MAX_ROWS:,} rows.", "Keep a part of them.")
+            raise too_many_rows(table.place)
         if number % step == 0:
             rows.append(cells)
         if len(rows) == 2 * _ROWS_SAMPLED:

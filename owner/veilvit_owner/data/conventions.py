@@ -61,12 +61,12 @@ def split_of(name: str) -> str | None:
 def plain_spelling(label: str) -> str:
     """Without what a reader would overlook: case, width, spacing and invisible characters."""
     folded = unicodedata.normalize("NFKC", label).casefold().replace("_", " ")
-    folded = re.sub(r"^(\d+)\.0$", r"\1", folded)
+    folded = re.sub(r"^(\d+)\.0$", r"\1", folded).rstrip(".")
     return " ".join("".join(c for c in folded if unicodedata.category(c) != "Cf").split())
 
 
 def _split_and_rest(name: str) -> tuple[str, str] | None:
-    words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = re.findall(r"[^\W\d_]+", plain_spelling(re.sub("(?<=[a-z])(?=[A-Z])", " ", name)))
     splits = {SPLIT_NAMES[found[1]] for found in map(_SPLIT_WORD.fullmatch, words) if found}
     if len(splits) != 1:
         return None

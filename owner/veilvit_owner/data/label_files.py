@@ -19,7 +19,8 @@ from veilvit_shared.photos.finding import has_photo_suffix
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
 MAX_BYTES, MAX_JSON_BYTES = 256 * 2**20, 32 * 2**20
-MAX_ROWS, _MAX_COLUMNS = 1_000_000, 20_000
+MAX_ROWS, _MAX_COLUMNS = 500_000, 20_000
+_MAX_LINES = 2**20 + 1  # a spreadsheet may save all of its empty rows
 _SEPARATORS = ",;\t| "
 _ROWS_SAMPLED = 200
 # In a list that spaces separate, a name may hold spaces too.
@@ -45,8 +46,14 @@ def read_table(path: Path) -> Table:
     ).best()
     if found is None:
         raise InputError(f"{path} is not UTF-8 or UTF-16 text.", 'Save it as "CSV UTF-8".')
-    text = str(found).replace("\ufeff", "")
+    text = re.sub("[\ufeff\0]", "", str(found))
+    if max(map(text.count, "\r\n")) > _MAX_LINES and not is_json:
+        raise too_many_rows(path)
     return _from_json(path, text) if is_json else _from_csv(path, text)
+
+
+def too_many_rows(path: Path) -> InputError:
+    return InputError(f"{path} has over {MAX_ROWS:,} rows.", "Keep a part of them.")
 
 
 def cell_of(value: Any) -> str:

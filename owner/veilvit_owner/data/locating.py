@@ -1,11 +1,11 @@
 """Finding the files that a table names, as the system or the tool that wrote it would have."""
 
+import functools
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
@@ -74,7 +74,7 @@ class Locator:
             self._listings[folder] = names
         return self._listings[folder]
 
-    @cached_property
+    @functools.cached_property
     def _nearby(self) -> Names:
         entries, folders = list[Path](), [self.root]
         for _ in range(_DEEPEST_FOLDER + 1):
@@ -87,6 +87,7 @@ class Locator:
         return _by_name(entries)
 
 
+@functools.lru_cache(maxsize=1)
 def _written(name: str) -> PureWindowsPath:
     """It takes either kind of slash."""
     url = _URL.fullmatch(name)

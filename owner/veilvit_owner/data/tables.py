@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from veilvit_owner.data.columns import Columns, cell, choose_columns
-from veilvit_owner.data.conventions import NO_LABEL, split_of
+from veilvit_owner.data.conventions import NO_LABEL, plain_spelling, split_of
 from veilvit_owner.data.label_files import Table
 from veilvit_owner.data.listing import Dataset, DataSource, Labelled
 from veilvit_owner.data.locating import Locator
@@ -27,7 +27,7 @@ def read_rows(
     for line, cells in table.rows():
         place = f"{table.place}, {table.row_is} {line}"
         name, labels = cell(cells, columns.file), columns.labels_in(cells)
-        if is_clutter(PureWindowsPath(name).name):
+        if is_clutter(name.replace("\\", "/").rpartition("/")[2]):
             continue
         if len(labels) > 1:
             raise InputError(f"{place}, is in both {labels[0]!r} and {labels[1]!r}.", _ONE_LABEL)
@@ -47,7 +47,8 @@ def read_rows(
         path = _only(found, split, locator.root, place) if found else locator.as_written(name)
         first_line, *first = seen.setdefault(path, (line, label, split))
         if first_line == line:
-            group = str(path.parent) if source.group_by_folder else cell(cells, columns.group)
+            group = plain_spelling(cell(cells, columns.group))
+            group = str(path.parent) if source.group_by_folder else group
             dataset.add(split, Labelled(path, label), "" if NO_LABEL.match(group) else group)
             lines.setdefault(label, place)
             folders.update(each.parent for each in found[:1] if len(folders) < 2)
