@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import commands, local, memory, serving, training
+from benchmarks.speed import changes, commands, local, memory, serving, training
 from benchmarks.speed.bench import Bench
 
 from veilvit_owner.cli.demo import local_server
@@ -15,6 +15,7 @@ PARTS = {
     "local": local.measure,
     "memory": memory.measure,
     "commands": commands.measure,
+    "changes": changes.measure,
 }
 
 
