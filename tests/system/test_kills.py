@@ -11,7 +11,6 @@ from safetensors.torch import load
 
 from parties import TINY, Party, Server, wait_for, write_photos
 from veilvit_owner import Options, Owner
-from veilvit_owner.workflow import upload
 
 VICTIMS = ("server", "trainer", "owner")
 # How long after the start of each phase a kill may come, in seconds.
@@ -32,9 +31,8 @@ def phase_of(http):
     return "publishing" if fraction == 1 else "training" if fraction else "starting"
 
 
-def test_work_goes_on_after_every_kill(tmp_path, request, monkeypatch):
+def test_work_goes_on_after_every_kill(tmp_path, request):
     kills, chance, tally = request.config.getoption("kills"), random.Random(0), Counter()
-    monkeypatch.setattr(upload, "SHARD_BYTES", 300_000)
     server = Server(tmp_path / "server", lease_seconds=2, checkpoint_seconds=0.5)
     with server.start(), server.http() as http:
         with Owner(server.url, server.token, tmp_path / "home") as owner:
@@ -76,7 +74,7 @@ def test_work_goes_on_after_every_kill(tmp_path, request, monkeypatch):
             ]
             weights = load(http.get("/v1/models/m/weights").content)
             torch.testing.assert_close(weights, undisturbed, rtol=0, atol=1e-6)
-            assert len(server.stored()) >= files
+            assert len(server.stored()) == files
         http.delete("/v1/models/m").raise_for_status()
         assert server.stored() == set()
     print(sorted(tally.items()))
