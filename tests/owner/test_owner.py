@@ -191,7 +191,7 @@ def test_the_owner_is_told_when_classes_differ_only_in_layout(server, tmp_path, 
     [estimate] = [text for text in reporter.texts if text.startswith("Estimate: ")]
     assert int(re.search(r"to (\d+) points", estimate)[1]) >= 15
     assert Paper.warning in estimate
-    assert model.network.positions == "shared"  # it never changes scheme by itself
+    assert model.network.positions == "arbitrary"  # it never changes scheme by itself
 
 
 def test_evaluate_matches_classes_by_name(owner, invitation, photos, tmp_path):

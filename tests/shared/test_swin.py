@@ -109,7 +109,9 @@ def test_from_photos_to_plain_timm_with_a_size_that_does_not_divide(
     unkeyed = keys.cipher.unkeyed_tiles(read_for(tiling, photo)[None])[0]
     images = tiling.paste(unkeyed)
     if set_size:  # the server chose to answer from sets, so timm reads each as a row of tiles
+        first_rows = model.pos_embed.data[:, : 1 + set_size]
         model.set_input_size((tiling.tile, tiling.tile * set_size))
+        model.pos_embed.data = first_rows
         sets = in_sets(unkeyed.reshape(1, tiling.tiles, -1), set_size)
         sets = sets.reshape(len(sets), set_size, *unkeyed.shape[2:])
         images = np.stack([np.dstack(list(each)).transpose(1, 2, 0) for each in sets])

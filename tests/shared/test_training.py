@@ -120,6 +120,14 @@ def test_a_shared_position_row_makes_order_meaningless(network):
     np.testing.assert_allclose(shuffled, network.logits(tiles, FP32), atol=1e-3)
 
 
+def test_arbitrary_positions_follow_the_order_of_arrival_and_not_the_place():
+    spec = NetworkSpec(**NETWORK | {"positions": "arbitrary"})
+    network, tiles = build_network(spec, plain_weights(TINY, spec)), torch.zeros(1, 3, 768)
+    tokens = network.embed(tiles, torch.tensor([[3, 0, 2]]))
+    assert torch.equal(tokens, network.embed(tiles))
+    assert len(tokens[0, 1:].unique(dim=0)) == 3
+
+
 def test_an_answer_from_sets_is_their_mean_and_is_what_validation_scores(network):
     examples, recipe = noise(8), Recipe(epochs=1, tile_keep=0.75, tile_loss=1, answer_in_sets=True)
     progress = FineTuning(network, examples, examples, recipe, FP32).run()

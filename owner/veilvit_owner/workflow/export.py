@@ -89,6 +89,13 @@ class ExportedModel:
         return rows.reshape(len(sets), side, -1, 3)
 
 
+def _read_sets(model: Any, tiling: Tiling, size: int) -> None:
+    """A set takes the first position rows as they are, where timm would resample them all."""
+    rows = model.pos_embed.data[:, : model.pos_embed.shape[1] - tiling.tiles + size]
+    model.set_input_size((tiling.tile, tiling.tile * size))
+    model.pos_embed = torch.nn.Parameter(rows)
+
+
 def load_exported(path: str | Path, invitation: str | Path | None = None) -> ExportedModel:
     """Open the file at `path`, from `download --decrypt`. Any other file raises InputError.
 
@@ -102,8 +109,8 @@ def load_exported(path: str | Path, invitation: str | Path | None = None) -> Exp
         find_backbone(arguments["model_name"])  # the file must not make timm fetch or unpickle
         model = timm.create_model(**arguments, pretrained=False, checkpoint_path=None)
         model.load_state_dict(load_file(path))
-        if set_size := about.get("set_size"):  # its position rows are all alike
-            model.set_input_size((tiling.tile, tiling.tile * set_size))  # type: ignore[operator]
+        if set_size := about.get("set_size"):
+            _read_sets(model, tiling, set_size)
     except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError):
         hint = "Give a file made by `veilvit-owner download --decrypt`."
         raise InputError(f"{path} is not a decrypted veilvit model.", hint) from None

@@ -52,7 +52,7 @@ def network_spec(backbone: str, tiling: Tiling, classes: int) -> NetworkSpec:
         architecture=architecture,
         classes=classes,
         tiles=tiling.tiles,
-        positions="per_tile" if ordered else "shared",
+        positions="per_tile" if ordered else "arbitrary" if own.has_positions else "shared",
         pooling=own.ordered_pooling if ordered else "mean",
         patch=None if patch == own.patch else patch,
     )

@@ -29,7 +29,7 @@ def choose_recipe(name: RecipeName, keys: Keys, photos: int, epochs: int | None)
         )
     recipe = mismatch_recipe(photos, epochs)
     if keys.network.geometry.has_positions and not keys.network.ordered:  # a ViT in mosaic
-        loose_tiles = {"learning_rate": 1.5e-4, "tile_loss": 1.0, "answer_in_sets": True}
+        loose_tiles = {"learning_rate": 1.5e-4, "tile_loss": 0.5, "answer_in_sets": True}
         return recipe.model_copy(update=loose_tiles)
     return recipe
 

@@ -16,7 +16,7 @@ class Vit(TileNetwork):
         super().__init__(spec)
         vit = self.timm_model()
         self.prefix_rows: int = 0 if vit.no_embed_class else vit.num_prefix_tokens
-        rows = self.prefix_rows + (spec.tiles if spec.ordered else 1)
+        rows = self.prefix_rows + (1 if spec.positions == "shared" else spec.tiles)
         self.pos_embed = nn.Parameter(torch.empty(1, rows, vit.embed_dim, device="meta"))
         self.prefix_tokens = vit.num_prefix_tokens
         self.cls_token = vit.cls_token
@@ -32,6 +32,8 @@ class Vit(TileNetwork):
         positions = self.pos_embed[0, self.prefix_rows :]
         if places is not None and self.spec.ordered:
             positions = functional.embedding(places, positions)
+        else:
+            positions = positions[: tiles.shape[1]]
         tokens = functional.linear(tiles, projection.weight.flatten(1), projection.bias) + positions
         prefix = torch.cat([t for t in (self.cls_token, self.reg_token) if t is not None], dim=1)
         if self.prefix_rows:
@@ -55,9 +57,18 @@ class Vit(TileNetwork):
         return [f"blocks.{number}" for number in range(self.spec.depth)]
 
     def from_timm(self, weights: Weights) -> Weights:
-        """Tiles in no order all get the mean position row."""
+        """Arbitrary positions run from the centre outwards, so that any first few lie together.
+
+        They say nothing of the photo. But with one row for all tiles, the pretrained heads that
+        attend by position would have nothing to go by, which costs accuracy.
+        """
         prefix, rows = weights["pos_embed"].tensor_split([self.prefix_rows], dim=1)
-        rows = rows if self.spec.ordered else rows.mean(dim=1, keepdim=True)
+        if self.spec.positions == "shared":
+            rows = rows.mean(dim=1, keepdim=True)
+        elif self.spec.positions == "arbitrary":
+            offsets = (torch.arange(grid := self.spec.geometry.grid) - (grid - 1) / 2).abs()
+            rings = torch.maximum(offsets[:, None], offsets).flatten()
+            rows = rows[:, rings.argsort(stable=True)[: self.spec.tiles]]
         return super().from_timm(weights | {"pos_embed": torch.cat([prefix, rows], dim=1)})
 
     def for_timm(self, weights: Weights) -> tuple[Weights, dict[str, Any]]:

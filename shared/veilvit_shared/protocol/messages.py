@@ -57,7 +57,9 @@ class NetworkSpec(Message):
     architecture: str
     classes: int = Field(ge=2, le=MAX_CLASSES)
     tiles: int = Field(ge=1)
-    positions: Literal["per_tile", "shared"]  # whether a tile's number says where it was cut
+    # Only "per_tile" says where a tile was cut. Otherwise all tiles share one position row, or
+    # they take "arbitrary" ones, in the order in which they come.
+    positions: Literal["per_tile", "shared", "arbitrary"]
     pooling: Pooling
     patch: int | None = None  # if not the architecture's own
 
