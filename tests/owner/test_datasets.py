@@ -140,6 +140,8 @@ def test_a_dry_run_names_the_problems_and_needs_no_server(tmp_path):
         (("train_images/1.jpg", "TestSet/2.jpg"), "hold no class folders"),
         (("cat/1.jpg", "cat/test/2.jpg", "dog/3.jpg"), "splits of its own"),
         (("north/a/1.jpg", "north/b/2.jpg", "south/a/3.jpg", "south/b/4.jpg"), "--class-level 2"),
+        (("cat/1.jpg", "dog/2.jpg", "test_v2/3.jpg"), "holds test photos"),
+        (("cat/1.jpg", "dog/2.jpg", "new/cat/3.jpg", "new/dog/4.jpg"), "holds test photos"),
         (("scans_part_1/1.jpg", "scans_part_2/2.jpg"), "parts of a data set"),
         (("images/1.jpg", "masks/1.png", "labels.csv"), "only one class.*labels.csv"),
         (("cat/train/1.jpg", "cat/test/2.jpg", "dog/train/3.jpg"), "splits of its own"),
@@ -160,7 +162,8 @@ def test_an_unclear_layout_is_refused(tmp_path, paths, cause):
         ),
         ("Training_Data/{}/1.jpg val2017/{}/2.jpg", "validation", ""),
         ("train/fold1/{}/1.jpg train/fold2/{}/2.jpg test/{}/3.jpg", "test", ""),
-        ("fold_0/{}/1.jpg fold_1/{}/2.jpg", "", ""),
+        ("fold_0/{}/1.jpg fold_1/{}/2.jpg test/{}/3.jpg", "test", ""),
+        ("train_val/{}/1.jpg test/{}/3.jpg", "test", ""),
         ("{}/2019/1.jpg {}/2020/2.jpg", "", ""),
         ("train/{}/images/1.jpg val/images/2.jpg", "", "val/images"),
         ("{}/images/1.jpg {}/masks/1.png", "", "ant/masks bee/masks"),
@@ -187,7 +190,7 @@ def test_layouts_of_known_data_sets(tmp_path, paths, others, left_out):
 
 
 @pytest.mark.parametrize(
-    "classes", [["invalid", "valid"], ["face", "face_mask"], ["test tube", "train station"]]
+    "classes", [["K", "Na", "valid"], ["face", "face_mask"], ["test tube", "train station"]]
 )
 def test_classes_that_only_sound_like_something_else(tmp_path, classes):
     assert labels(tmp_path, *(f"{name}/1.jpg" for name in classes)) == {"train": classes}

@@ -77,13 +77,17 @@ def test_a_table_as_people_save_it(read, content):
         (CLEAN + "img/c.png,cat, large\n", "line 4, has more cells"),
         (CLEAN.replace("猫", '"猫'), "line 2: a quote is not closed"),
         ("file,label,split\nimg/b.png,1,later\n", "'later' is no split"),
-        ("file,label,partition\nimg/b.png,1,0\n", "'0' is no split.*--split-column"),
+        ("file,label,partition\nimg/b.png,a,0\n", "'0' is no split.*--split-column"),
         ("file,label,x\nimg/b.png,1,test\nc.png,2,train\nd.png,2,extra\n", "'extra' is no split"),
         ("file,label,split,is_test\nimg/b.png,1,train,1\n", "--split-column"),
         ("file,label\nimg/b.png,a\nc.png,b\nd.png,a b\n", "line 4: 'a b' looks like several"),
         ("file,label\nimg/b.png,a\nc.png,a|z\n", "looks like several"),
         ("file,tags\nimg/b.png,haze primary\nc.png,clear primary\n", "looks like several"),
         ('file,label\nimg/b.png,"[1, 2]"\n', "looks like several"),
+        ("file,label\nimg/b.png,a;b\nc.png,a;c\n", "looks like several"),
+        ("file,split\nimg/b.png,train\n", "no labels"),
+        ("file,label,fold\nimg/b.png,a,0\nc.png,a,test\n", "'0' is no split"),
+        ("file,label,split\nimg/b.png,a,train\nc.png,a,\n", "leaves the others empty"),
         ("file,a,b\nimg/b.png,1,1\n", "both 'a' and 'b'"),
         ("file,label\nc.png,a\nd.png,b\n", "None of the files.*--images"),
         ("file,label\n" + "img/b.png,a\n" * 1_100_000, "over 500,000 rows"),
@@ -112,7 +116,7 @@ def test_any_label_survives_any_separator(read, separator, labels):
         (name, " ".join(f"x{label}x".split())) for name, label in zip(FILES, labels, strict=True)
     ]
     csv.writer(text := io.StringIO(), delimiter=separator).writerows([("file", "label"), *rows])
-    assert read(text.getvalue()) == {"train": rows}
+    assert read(text.getvalue(), label_column="label") == {"train": rows}
 
 
 @pytest.mark.parametrize(
@@ -121,6 +125,7 @@ def test_any_label_survives_any_separator(read, separator, labels):
         ("is_valid", ("False", "True"), ["train", "validation"]),
         ("is_training_image", ("1", "0"), ["train", "test"]),
         ("for_testing", ("N", "Y"), ["train", "test"]),
+        ("test_flag", ("", "x"), ["train", "test"]),
         ("partition", ("dev", "test"), ["validation", "test"]),
         ("Usage", ("Training", "PublicTest"), ["train", "test"]),
     ],
@@ -146,6 +151,11 @@ def test_flags_settle_the_columns_and_a_patient_is_a_group(read):
         assert list(read.dataset.groups.values()) == groups
     with pytest.raises(InputError, match=r"no column 'kind'\. Its columns are 'was'"):
         read(table, **flags | {"label_column": "kind"})
+
+
+def test_a_class_of_a_one_hot_table_may_be_called_train(read):
+    found = read("file,target,train\nimg/Café 1.JPG,1,0\nimg/b.png,0,1\n")
+    assert found == {"train": list(zip(FILES, ("target", "train"), strict=True))}
 
 
 def test_label_studios_json(read):

@@ -65,6 +65,7 @@ def test_a_wrong_data_set_gets_our_own_error(photos):
         "no split": {"cat": []},
         "several labels": [(np.zeros((8, 8)), [0, 1])],
         "no photos": [],
+        "no column '9'": DataSource([(np.zeros((8, 8)), 0)], label_column=9),
     }
     for cause, source in wrong.items():
         with pytest.raises(InputError, match=cause):

@@ -39,19 +39,26 @@ def deep_png(values):
     return file.getvalue()
 
 
-def tiling_for(folder, files, window=None):
+def tiling_for(folder, files, window=None, rare=0):
     for number, content in enumerate(files):
         (folder / f"{number}.dcm").write_bytes(content)
-    photos = [Labelled(folder / f"{number}.dcm", "a") for number in range(len(files))]
+    photos = [
+        Labelled(folder / f"{number}.dcm", str(number < rare)) for number in range(len(files))
+    ]
     return Options(scheme="paper", window=window).tiling_for(photos)
 
 
+CORNER = np.indices(GREY.shape).sum(axis=0) < 60
 SEPARATE = {"photometric": "rgb", "planarconfig": "separate"}
 FILES = {
     "signed CT": (tiff((DEEP * 5 - 1000).astype(np.int16)), GREY),
     "float just over one": (tiff(hot(GREY / np.float32(255), 1.02)), GREY),
     "float with no data": (tiff(hot(hot(GREY / 255, -9999).T, np.nan).T), GREY),
     "12 bits, hot pixel": (tiff(hot(GREY * np.uint16(16), 4096)), GREY),
+    "12 bits, no data in a corner": (
+        tiff(np.where(CORNER, np.uint16(65535), GREY * np.uint16(16))),
+        np.where(CORNER, np.uint8(255), GREY),
+    ),
     "10 bits": (tiff(GREY * np.uint16(4)), GREY),
     "14 bits in LZW": (tiff(GREY * np.uint16(64), compression="lzw"), GREY),
     "white is zero": (tiff(~GREY * np.uint16(257), photometric="miniswhite"), GREY),
@@ -127,10 +134,17 @@ def test_one_window_holds_for_bright_and_dim_scans_despite_an_odd_one(tmp_path):
             read_for(tiling, other_scale)
 
 
+def test_the_scans_of_a_rare_class_are_not_refused(tmp_path):
+    empty, cells = dicom(DEEP // 32 + 100), dicom(DEEP * 16)
+    tiling = tiling_for(tmp_path, [empty] + [cells] * 40, rare=1)
+    assert read_for(tiling, empty).max() < 10
+    assert difference(cells, GREY, tiling) < 1
+
+
 def test_stated_windows_and_the_flag(tmp_path):
     files = [dicom(DEEP * n, WindowCenter=128 * n, WindowWidth=256 * n) for n in (2, 40)]
     assert difference(*files, tiling_for(tmp_path, files)) < 1
-    assert str(tiling_for(tmp_path, files[:1] * 2).window) == "0:511"
+    assert str(tiling_for(tmp_path, files[:1] * 19 + files[1:]).window) == "0:511"
     narrow = tiling_for(tmp_path, files[:1], "0:127.5")
     assert difference(files[0], np.minimum(DEEP * 4, 255).astype(np.uint8), narrow) == 0
     unstated = [dicom(DEEP * n) for n in (1, 16)]

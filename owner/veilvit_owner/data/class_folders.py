@@ -7,12 +7,20 @@ from collections import Counter
 from pathlib import Path
 
 from veilvit_owner.data import conventions, photo_files
-from veilvit_owner.data.conventions import GROUPS, IMAGES, MASKS, PARTS, split_of, splits_among
+from veilvit_owner.data.conventions import (
+    GROUPS,
+    IMAGES,
+    MASKS,
+    PARTS,
+    mentions_test,
+    split_of,
+    splits_among,
+)
 from veilvit_owner.data.listing import LAYOUT_HINT, Dataset, DataSource, Labelled
 from veilvit_shared.errors import InputError
 from veilvit_shared.photos.finding import NOT_A_PHOTO, is_photo
 
-_AS_CLASSES = "If they are classes, pass --class-level 1."
+_AS_CLASSES = "--class-level 1 takes every folder as a class."
 _UNSORTED = re.compile(rf"{IMAGES.pattern}|unknown|test|val", re.IGNORECASE)
 _MASK = "it seems to be a mask or an annotation of other photos."
 
@@ -51,12 +59,22 @@ class ClassFolders:
             return self._leave_out(outer, "its photos have no labels.")
         else:
             level = 1
-        if level == 2:
-            for each in outer:
-                self._leave_out(photo_files.photos_in(each), "it is in no class folder.")
-        for folder in inner if level == 2 else self._without_strays(outer):
-            self._read_class(split, folder, _name(folder.parent) if level == 2 else None)
+        if level == 1:
+            for folder in self._without_strays(outer):
+                self._read_class(split, folder, None)
+        else:
+            self._read_groups(split, outer)
         self._dataset.read_as.append(f"{parent / ('*/CLASS' if level == 2 else 'CLASS')}/")
+
+    def _read_groups(self, split: str, outer: list[Path]) -> None:
+        for each in outer:
+            self._leave_out(photo_files.photos_in(each), "it is in no class folder.")
+            folders = self._folders(each)
+            if len(set(splits_among(folder.name for folder in folders).values())) > 1:
+                raise InputError(f"{each} has splits of its own.", "Give that folder itself.")
+            own = "test" if mentions_test(each.name) else split_of(each.name) or split
+            for folder in folders:
+                self._read_class(own if split == "train" else split, folder, _name(each))
 
     def _read_class(self, split: str, folder: Path, group: str | None) -> None:
         label, files = _name(folder), list(photo_files.files_under(folder))
@@ -85,8 +103,9 @@ class ClassFolders:
         """Folders that all hold the same subfolders may be folds, sites or patients."""
         names = Counter(f.name for f in inner if not (MASKS.match(f.name) or split_of(f.name)))
         shared = len(names) > 1 and names.total() >= 1.5 * len(names)
+        unsplit = [folder.name for folder in outer if not split_of(folder.name)]
         grouped = self._source.group_by_folder
-        divide = [_all_divide(each, grouped) for each in ([f.name for f in outer], list(names))]
+        divide = [_all_divide(each, grouped) for each in (unsplit, list(names))]
         if shared and divide[0] != divide[1]:
             return 2 if divide[0] else 1
         if shared:
@@ -106,16 +125,29 @@ class ClassFolders:
     def _without_strays(self, folders: list[Path]) -> list[Path]:
         """Beside "bus" and "car", "train" is a class, but "test" is not."""
         splits = splits_among(folder.name for folder in folders)
-        if self._source.class_level or any(f.name.lower() == "invalid" for f in folders):
+        if self._source.class_level:
             return folders
         if len(set(splits.values())) > 1 and "train" in splits.values():
             raise InputError(
                 f"The splits in {folders[0].parent} hold no class folders.",
                 f"{layout_hint(folders[0].parent)} {_AS_CLASSES}",
             )
-        strays = [folder for folder in folders if splits.get(folder.name, "train") != "train"]
+        # "valid" may be a class, and it does no harm to send it.
+        strays = [
+            f for f in folders if splits.get(f.name, "train") != "train" and f.name != "valid"
+        ]
         self._leave_out(strays, f"it seems to be a split without labels. {_AS_CLASSES}")
-        return [folder for folder in folders if folder not in strays]
+        kept = [folder for folder in folders if folder not in strays]
+        names = {folder.name for folder in kept}
+        tests = {name for name in names if mentions_test(name) and " " not in name}
+        for folder in kept:
+            holds_others = len(names & {f.name for f in photo_files.folders(folder)}) > 1
+            if holds_others or (folder.name in tests and tests != names):
+                raise InputError(
+                    f"It is unclear whether {folder} is a class, or holds test photos.",
+                    "Name it test if it does. If it is a class, pass --class-level 1.",
+                )
+        return kept
 
     def _splits(self, folders: list[Path]) -> dict[Path, str]:
         """None, unless a folder that is named as one holds classes or a table."""
@@ -147,10 +179,11 @@ class ClassFolders:
         folders = photo_files.folders(parent)
         names = {folder.name for folder in folders}
         masks = [folder for folder in folders if _is_mask_of(folder.name, names)]
-        if len(masks) < 2 or self._source.class_level:  # "face_mask" may be a class beside "face"
+        if len(masks) < 2:  # "face_mask" may be a class beside "face"
             beside_images = any(map(IMAGES.match, names))
             masks = [folder for folder in folders if beside_images and MASKS.match(folder.name)]
-        self._leave_out(masks * noted, _MASK)
+        masks *= not self._source.class_level
+        self._leave_out(masks * noted, f"{_MASK} {_AS_CLASSES}")
         return [folder for folder in folders if folder not in masks]
 
     def _leave_out(self, places: list[Path], reason: str) -> None:

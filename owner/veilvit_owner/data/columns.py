@@ -13,9 +13,10 @@ from veilvit_shared.errors import InputError
 from veilvit_shared.photos.finding import has_photo_suffix
 
 _ROWS_SAMPLED, _FILES_SAMPLED = 2000, 100
+_MOST_FOLDS = 50
 _FILE = re.compile(r"(file|image|img|photo|path) ?(name|path|id)?")
 _LABEL = re.compile(r"(label|class|category|target|choice)(e?s| ?name)?")
-_SPLIT = re.compile(r"(data ?)?set|(.* )?(split|subset|partition)( (name|id|type))?")
+_SPLIT = re.compile(r"(data ?)?set|(.* )?(split|subset|partition|train test)( (name|id|type))?")
 _IS_SPLIT = re.compile(r"(?:is|in|for|used? for) ?(\w+).*|((?!valid$).+)")
 _GROUPS = [  # the widest first
     re.compile(rf"{kind} ?(id|no|nr|number|uid)" + "?" * (kind == "patient"))
@@ -26,7 +27,7 @@ _BOOKKEEPING = re.compile(
     r"|id|no|index|unnamed: \d+|annotation id|annotator|lead time|(created|updated) at"
 )
 _TRUTH = {
-    **dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), True),
+    **dict.fromkeys(("1", "1.0", "true", "t", "yes", "y", "x"), True),
     **dict.fromkeys(("0", "0.0", "false", "f", "no", "n", ""), False),
 }
 
@@ -46,11 +47,12 @@ class Columns:
 
     def split_in(self, cells: list[str], default: str) -> str | None:
         """None if its cell is no split."""
-        if self.split is None or not (value := cell(cells, self.split)):
+        if self.split is None or default == "test":
             return default
+        value = cell(cells, self.split)
         if (named := _split_asked(self.titles[self.split])) and value.lower() in _TRUTH:
-            return named if _TRUTH[value.lower()] else "test" if named == "train" else "train"
-        return split_of(value)
+            return named if _TRUTH[value.lower()] else "test" if named == "train" else default
+        return split_of(value) if value else default
 
     def __str__(self) -> str:
         roles = {"files": [self.file], "labels": self.labels}
@@ -92,17 +94,26 @@ def choose_columns(table: Table, source: DataSource, locator: Locator) -> tuple[
     plain = {n: _plain(title) for n, title in enumerate(titles) if n != file and values[n]}
     labels = _asked(table, source.label_column, "label")
     if labels is None:
+        classes = [n for n, title in enumerate(titles) if n != file and title]
+        if _is_one_hot(table, rows, classes) and not source.split_column:
+            return table, Columns(titles, file, classes, None, None)
         labels = [n for n, title in plain.items() if _LABEL.fullmatch(title)]
     free = {n: title for n, title in plain.items() if n not in labels}
     splits = _asked(table, source.split_column, "split")
     if splits is None:
-        splits = [n for n in free if len(plain) > 1 and _holds_splits(titles[n], values[n])]
+        splits = [n for n in free if _holds_splits(titles[n], values[n], len(plain) == 1)]
     groups = _asked(table, source.group_column, "group")
     if groups is None:
         titled = [n for kind in _GROUPS for n in free if kind.fullmatch(free[n]) and len(plain) > 1]
         groups = [] if source.group_by_folder else titled[:1]
     if len(splits) > 1:
         raise _unclear(table, titles, splits, "split")
+    for n in splits:
+        if set(map(split_of, values[n])) == {"train"} and not all(cell(row, n) for row in rows):
+            raise InputError(
+                f"{table.place} marks some rows as {values[n][0]} and leaves the others empty.",
+                "Give those a split too, or pass --split-column none to train on all.",
+            )
     one_hot = False
     if not labels:
         labels = [n for n in free if n not in splits + groups]
@@ -159,6 +170,7 @@ def _asked(table: Table, title: str | None, role: str) -> list[int] | None:
     """By its title, or else by its number."""
     if title is None:
         return None
+    title = str(title)
     exact = [n for n, own in enumerate(table.header) if own == title]
     alike = exact or [n for n, own in enumerate(table.header) if _plain(own) == _plain(title)]
     if alike:
@@ -174,13 +186,23 @@ def _asked(table: Table, title: str | None, role: str) -> list[int] | None:
     )
 
 
-def _holds_splits(title: str, values: list[str]) -> bool:
+def _is_one_hot(table: Table, rows: list[list[str]], columns: list[int]) -> bool:
+    """Then its titles are classes, even "train" or "target"."""
+    expected = sorted("1" + "0" * (len(columns) - 1))
+    one_each = all(sorted(cell(row, n) for n in columns) == expected for row in rows)
+    return len(columns) > 1 and (one_each or table.place.name == "_classes.csv")
+
+
+def _holds_splits(title: str, values: list[str], is_all_that_is_left: bool) -> bool:
+    if _SPLIT.fullmatch(_plain(title)):
+        return True
     if _split_asked(title) and {value.lower() for value in values} <= set(_TRUTH):
         return True
-    splits = splits_among(values)
+    splits = list(splits_among(values).values())
+    if len(splits) == len(values):
+        return not is_all_that_is_left or "test" in splits
     # With any test rows it must count as one, whatever its title or its other values.
-    partly = len(set(splits.values())) > 1 or ("test" in splits.values() and len(values) < 5)
-    return bool(_SPLIT.fullmatch(_plain(title))) or len(splits) == len(values) or partly
+    return "test" in splits and not is_all_that_is_left and len(values) < _MOST_FOLDS
 
 
 def _split_asked(title: str) -> str | None:

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout"), "test"),
+    **dict.fromkeys(("test", "tests", "testing", "eval", "evaluation", "holdout"), "test"),
 }
 # Hugging Face's and Roboflow's, which lie among the photos.
 OWN_TABLES = ("metadata.csv", "metadata.jsonl", "_classes.csv")
-_FILLERS = "set|data|dataset|images?|imgs?|photos|split|public|private|final"
+_FILLERS = "set|data|dataset|images?|imgs?|photos|split|public|private|final|flag"
 _SPLIT_WORD = re.compile(rf"({'|'.join(SPLIT_NAMES)})(?:{_FILLERS})?")
 
 
@@ -31,9 +31,9 @@ GROUPS = _whole(
     r"([ _-]?\d.*|[ _-].+)|(p|pt|sub)[ _-]?\d+|(19|20)\d\d([._-]?\d\d){0,2}"
 )
 NO_LABEL = _whole(
-    r"|[?-]|#?n/?a|<na>|nan|null|_?(no|un|to)[ _-]?(label(l?ed)?|sort(ed)?|classified)"
+    r"|\?|(?-i:NA|na)|#?n/a|<na>|nan|null|_?(no|un|to)[ _-]?(label(l?ed)?|sort(ed)?|classified)"
 )
-MAYBE_NO_LABEL = _whole("none|unknown|-1")
+MAYBE_NO_LABEL = _whole("none|unknown|-1?")
 
 
 def splits_among(names: Iterable[str], hold_classes: bool = False) -> dict[str, str]:
@@ -58,6 +58,11 @@ def split_of(name: str) -> str | None:
     return splits_among([name]).get(name)
 
 
+def mentions_test(name: str) -> bool:
+    found = _split_and_rest(name)
+    return found is not None and found[0] == "test"
+
+
 def plain_spelling(label: str) -> str:
     """Without what a reader would overlook: case, width, spacing and invisible characters."""
     folded = unicodedata.normalize("NFKC", label).casefold().replace("_", " ")
@@ -68,6 +73,7 @@ def plain_spelling(label: str) -> str:
 def _split_and_rest(name: str) -> tuple[str, str] | None:
     words = re.findall(r"[^\W\d_]+", plain_spelling(re.sub("(?<=[a-z])(?=[A-Z])", " ", name)))
     splits = {SPLIT_NAMES[found[1]] for found in map(_SPLIT_WORD.fullmatch, words) if found}
+    splits -= {"validation"} if "train" in splits else set()  # as in train_val
     if len(splits) != 1:
         return None
     rest = [word for word in words if not _SPLIT_WORD.fullmatch(word)]

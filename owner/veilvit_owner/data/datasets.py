@@ -138,6 +138,10 @@ def _read_files(dataset: Dataset, source: DataSource) -> None:
         needed = for_tables or len(photo_files.folders(folder)) < 2
         if table := next((each for each in tables if needed or has_a_label_title(each)), None):
             read_rows(dataset, table, source, folder, split)
+            listed = {photo.path for photos in dataset.splits.values() for photo in photos}
+            unlisted = (each for each in photo_files.photos_under(folder) if each not in listed)
+            reason = f"{table.place.name} gives it no label. --class-level 1 reads the folders."
+            dataset.passed_over += ((each, reason) for each in unlisted)
         elif for_tables and split == "train":
             flag = for_tables[0].replace("_", "-")
             raise InputError(f"--{flag} needs a table, and {path} is none.", layout_hint(path))

@@ -30,16 +30,25 @@ def as_table(data: Any, held: HeldPhotos, split: str) -> Table:
         header = list(map(cell_of, data.columns))
         items: Sequence[Any] = list(data.itertuples(index=False, name=None))
     elif isinstance(data, Iterable | Sequence) or hasattr(data, "__getitem__"):
-        items = data if hasattr(data, "__len__") and hasattr(data, "__getitem__") else list(data)
+        by_position = hasattr(data, "__getitem__") and not hasattr(data, "iloc")
+        items = data if by_position and hasattr(data, "__len__") else list(data)
         first = items[0] if len(items) else ()
         header = list(map(cell_of, first)) if isinstance(first, Mapping) else ["image", "label"]
     else:
         raise InputError(f"The photos are of type {type(data).__name__}.", _HINT)
-    names, lock = [_class_names(data, title) for title in header], threading.Lock()
+    lock = threading.Lock()
+    names = [
+        {str(number): cell_of(name) for number, name in enumerate(_class_names(data, title))}
+        for title in header
+    ]
 
     def values(number: int) -> list[Any]:
-        with lock:  # the data set may not expect threads
-            item = items[number]
+        try:
+            with lock:  # the data set may not expect threads
+                item = items[number]
+        except OSError as error:
+            hint = "Remove that item, or give the folder itself."
+            raise PhotoError(f"Item {number} can't be read: {error}.", hint) from None
         if isinstance(item, Mapping):
             return [item.get(title) for title in header]
         if not isinstance(item, tuple | list) or len(item) != len(header):
@@ -54,12 +63,10 @@ def as_table(data: Any, held: HeldPhotos, split: str) -> Table:
             if header[column] != "label" and _is_an_image(value):
                 name = f"{split}-{number}" + f"-{column}" * bool(column) + ".tif"
                 yield str(held.add(name, partial(fetch, number, column)))
-            elif (text := cell_of(value)).lstrip("-").isdecimal() and names[column]:
-                yield (
-                    cell_of(names[column][int(text)]) if 0 <= int(text) < len(names[column]) else ""
-                )
+            elif names[column] and not isinstance(value, str):
+                yield names[column].get(text := cell_of(value), "" if text == "-1" else text)
             else:
-                yield text
+                yield cell_of(value)
 
     rows: list[Row] = [(number, list(cells(number))) for number in range(len(items))]
     _refuse_random_images(held)

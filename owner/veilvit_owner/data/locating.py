@@ -25,6 +25,7 @@ class Locator:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._listings: dict[Path, Names] = {}
+        self._merged: dict[tuple[str, ...], Names] = {}
         self._cut: int | None = None
 
     def learn(self, names: list[str]) -> int:
@@ -48,7 +49,7 @@ class Locator:
         written = _written(name)
         found = self._follow([self._start(written)], written.parts[bool(written.anchor) :])
         if not found and self._cut is not None and (parts := written.parts[self._cut :]):
-            found = self._follow(_alike(self._nearby, parts[0]), parts[1:])
+            found = list(filter(photo_files.is_file, _alike(self._within(parts[:-1]), parts[-1])))
         return found
 
     def as_written(self, name: str) -> Path:
@@ -73,6 +74,16 @@ class Locator:
                 return names
             self._listings[folder] = names
         return self._listings[folder]
+
+    def _within(self, folders: tuple[str, ...]) -> Names:
+        """What lies in any nearby folder whose path ends in `folders`."""
+        if not folders:
+            return self._nearby
+        if folders not in self._merged:
+            parents = _alike(self._within(folders[:-1]), folders[-1])
+            inside = (each for parent in parents for each in self._listing(parent).values())
+            self._merged[folders] = _by_name({path for paths in inside for path in paths})
+        return self._merged[folders]
 
     @functools.cached_property
     def _nearby(self) -> Names:

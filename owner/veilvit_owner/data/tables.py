@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from veilvit_owner.data.columns import Columns, cell, choose_columns
-from veilvit_owner.data.conventions import NO_LABEL, plain_spelling, split_of
+from veilvit_owner.data.conventions import NO_LABEL, plain_spelling, split_of, splits_among
 from veilvit_owner.data.label_files import Table
 from veilvit_owner.data.listing import Dataset, DataSource, Labelled
 from veilvit_owner.data.locating import Locator
@@ -72,7 +72,7 @@ def read_rows(
 def _only(found: list[Path], split: str, root: Path, place: str) -> Path:
     """Ids may repeat in train/ and test/."""
     if len(found) > 1:
-        own = [path for path in found if split == _split_of_folder(path, root)]
+        own = [path for path in found if split in map(split_of, _folders_of(path, root))]
         if len(own) != 1:
             raise InputError(
                 f"{place}, could mean {found[0]} or {found[1]}.",
@@ -82,15 +82,18 @@ def _only(found: list[Path], split: str, root: Path, place: str) -> Path:
     return found[0]
 
 
-def _split_of_folder(path: Path, root: Path, label: str = "") -> str | None:
-    below = path.parts[len(root.parts) : -1] if path.is_relative_to(root) else ()
-    return next(filter(None, (split_of(name) for name in below if name != label)), None)
+def _folders_of(path: Path, root: Path) -> tuple[str, ...]:
+    """Those below `root`."""
+    whole, start = path.absolute(), root.absolute()
+    return whole.parts[len(start.parts) : -1] if whole.is_relative_to(start) else ()
 
 
 def _split_by_folder(dataset: Dataset, root: Path) -> None:
     """A table without a column of splits may still list both train/ and test/."""
     photos = dataset.splits.get("train", [])
-    splits = [_split_of_folder(photo.path, root, photo.label) or "train" for photo in photos]
+    folders = [[f for f in _folders_of(p.path, root) if f != p.label] for p in photos]
+    named = splits_among({name for each in folders for name in each}, hold_classes=True)
+    splits = [next((named[name] for name in each if name in named), "train") for each in folders]
     if len(set(splits)) > 1:
         del dataset.splits["train"]
         for split, photo in zip(splits, photos, strict=True):
@@ -101,15 +104,15 @@ def _split_by_folder(dataset: Dataset, root: Path) -> None:
 def _check_single_labels(
     dataset: Dataset, lines: dict[str, str], columns: Columns, column_was_named: bool
 ) -> None:
-    plural = columns.titles[columns.labels[0]].lower() in ("labels", "tags", "classes")
+    tags = columns.titles[columns.labels[0]].lower() == "tags"
     uses = Counter(part for label in lines for part in _parts(label))
     for label, place in lines.items():
-        parts = _parts(label)
-        known = len(parts & lines.keys())
-        listed = re.match(r'\[.*,.*\]$|\{"choices"', label)
-        repeated = plural and any(uses[part] > 1 for part in parts)
-        marked = plural or re.search("[;|]", label) or all(map(str.isdecimal, parts))
-        if listed or (len(parts) > 1 and (known == len(parts) or (known and marked) or repeated)):
+        parts, listed = _parts(label), re.match(r'\[.*,.*\]$|\{"choices"', label)
+        # Names share words, as "apple scab" and "apple rust" do, but seldom across a separator.
+        separated = tags or re.search("[;|]", label) or label.replace(" ", "").isdecimal()
+        shared = any(uses[part] > 1 if separated else part in lines for part in parts)
+        doubtful = parts <= lines.keys() or (shared and (separated or "," in label))
+        if listed or (len(parts) > 1 and doubtful):
             doubt = f"{place}: {label!r} looks like several labels."
             if listed or not column_was_named:
                 hint = " If it is one label, name its column with --label-column." * (not listed)
