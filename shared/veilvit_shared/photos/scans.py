@@ -17,6 +17,7 @@ Range = tuple[float, float]
 _VALUES_MEASURED = 2**18
 _OUTLIERS = 0.001  # the share of values at each end that may be hot or dead pixels
 _OVERSHOOT = 0.05  # resampling leaves values a little beyond black and white
+_GAP = 3  # times the others' range, beyond which the highest value is no measurement
 _MOST_OUTSIDE, _LEAST_SPREAD = 1 / 3, 1 / 4
 
 
@@ -31,12 +32,15 @@ class Scan:
 
     @cached_property
     def _foreground(self) -> NDArray[np.float64]:
-        """A sample without the lowest value, which often stands for padding or for no data."""
+        """A sample without the values at its ends that may stand for padding or for no data."""
         step = math.ceil(math.sqrt(self.values.size / _VALUES_MEASURED))
         sample = self.values[::step, ::step].astype(np.float64).ravel()
         sample = sample[np.isfinite(sample)]
         if not sample.size:
             raise PhotoError("It holds no finite values.", "Check the file.")
+        below = sample[sample < sample.max()]
+        if below.size and 0 < _GAP * np.ptp(below) < sample.max() - below.max():
+            sample = below
         above = sample[sample > sample.min()]
         # A mask has only two values, and a blank frame may have only hot pixels above its lowest.
         return above if above.size > sample.size * _OUTLIERS and np.ptp(above) else sample
@@ -81,7 +85,7 @@ def full_scale(values: Range, bit_depths: tuple[int, ...], floats: bool) -> Rang
     (low, high), slack = values, 1 + _OVERSHOOT * floats
     whites = [1] * floats + [2**bits - 1 for bits in bit_depths]
     white = next((white for white in whites if high <= slack * white), None)
-    return (0, white) if white and low >= -_OVERSHOOT * white else None
+    return (0, white) if white and low >= -_OVERSHOOT * high else None
 
 
 def _scaled(values: NDArray[Any], low: float, high: float) -> NDArray[np.uint8]:
