@@ -24,7 +24,7 @@ from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.nn.network import scale
 from veilvit_shared.training.closed_form import ridge
 
-_MOST_PHOTOS, _LEAST_PHOTOS, _MOST_CLASSES = 200, 40, 10
+_MOST_PHOTOS, _LEAST_PHOTOS, _MOST_CLASSES = 200, 40, 48
 _MOST_A_CLASS = 40
 _SECONDS = 20
 _BATCH = 4
@@ -75,7 +75,7 @@ def estimate_cost(
         np.random.default_rng(0).shuffle(order)
     count, deadline = len(whole.labels), time.monotonic() + _SECONDS
     for start in range(0, count, _BATCH):
-        if start >= _LEAST_PHOTOS and time.monotonic() > deadline:
+        if start >= max(_LEAST_PHOTOS, _PHOTOS_A_CLASS * len(largest)) and time.monotonic() > deadline:
             break
         batch = slice(start, start + _BATCH)
         in_mosaic.add(mosaic.unkeyed_tiles(cut.pixels[batch])[0])
