@@ -13,7 +13,7 @@ from veilvit_shared.cipher.image_key import ImageKey
 from veilvit_shared.cipher.mosaic import tint_deviations
 from veilvit_shared.cipher.tiling import Tiling, turn
 from veilvit_shared.errors import InputError
-from veilvit_shared.photos.reading import read_for
+from veilvit_shared.photos import read_for
 from veilvit_shared.protocol.backbones import ARCHITECTURES
 
 PAPER, MOSAIC = Options(scheme="paper").tiling(), Options().tiling()
@@ -179,3 +179,10 @@ def test_what_cannot_be_done_is_refused():
         Paper(tiling=PAPER, key=cipher.key)
     with pytest.raises(ValueError, match="not a permutation"):
         ImageKey(blocks=(), values=(0, 0, 2), secret="0" * 64)
+
+
+def test_a_photo_of_middling_detail_gets_more_tint_than_a_stored_tiling_gives():
+    stored = Tiling(**MOSAIC.model_dump(exclude={"detailed"}))
+    tiles = MOSAIC.cut(read_for(MOSAIC, data.astronaut())[None])
+    assert tint_deviations(tiles, MOSAIC)[0, 0] > tint_deviations(tiles, stored)[0, 0] + 10
+    assert (stored.format_version, MOSAIC.format_version) == (2, 3)

@@ -75,7 +75,10 @@ def estimate_cost(
         np.random.default_rng(0).shuffle(order)
     count, deadline = len(whole.labels), time.monotonic() + _SECONDS
     for start in range(0, count, _BATCH):
-        if start >= max(_LEAST_PHOTOS, _PHOTOS_A_CLASS * len(largest)) and time.monotonic() > deadline:
+        if (
+            start >= max(_LEAST_PHOTOS, _PHOTOS_A_CLASS * len(largest))
+            and time.monotonic() > deadline
+        ):
             break
         batch = slice(start, start + _BATCH)
         in_mosaic.add(mosaic.unkeyed_tiles(cut.pixels[batch])[0])

@@ -22,7 +22,7 @@ from veilvit_shared.protocol.backbones import Geometry
 _NORMAL = np.array([NormalDist().inv_cdf((byte + 0.5) / 256) for byte in range(256)])
 # Brightness, red against green, and yellow against blue, each of unit length.
 _COLOUR_AXES = np.array([[1, 1, 1], [1, -1, 0], [1, 1, -2]]) / np.sqrt([[3], [2], [6]])
-_SMOOTH, _DETAILED = 0.29, 0.38
+_SMOOTH = 0.29
 
 
 class Mosaic(Cipher):
@@ -47,6 +47,7 @@ class Mosaic(Cipher):
             turned=True,
             standard_turns=True,
             tint=(0.33, round(1 + 0.3 * enlargement, 2)),
+            detailed=0.52,
             grain=4,
         )
 
@@ -119,7 +120,7 @@ def tint_deviations(tiles: Pixels, tiling: Tiling) -> NDArray[np.float64]:
     on_grid = colours.reshape(len(tiles), tiling.grid, tiling.grid, 3)
     steps = np.concatenate([np.diff(on_grid, axis=1), np.diff(on_grid, axis=2).swapaxes(1, 2)], 1)
     typical_step = np.median(abs(steps), axis=(1, 2))
-    multiple = np.interp(_detail(tiles), (_SMOOTH, _DETAILED), tiling.tint[::-1])[:, None]
+    multiple = np.interp(_detail(tiles), (_SMOOTH, tiling.detailed), tiling.tint[::-1])[:, None]
     return np.sqrt(np.maximum(0, (multiple * colours.std(axis=1)) ** 2 - typical_step**2))
 
 

@@ -15,6 +15,7 @@ Strength = Annotated[float, Field(ge=0, le=4)]
 Pixels = NDArray[np.uint8]
 Value = TypeVar("Value", bound=np.generic)
 TURNS = 8
+_FIRST_DETAILED = 0.38  # in files that state none
 BIT_DEPTHS = (8, 10, 12, 14, 16)
 
 
@@ -54,6 +55,7 @@ class Tiling(Message):
     turned: bool = False
     standard_turns: bool = False  # if turned: by each tile's own slope, and not at random
     tint: tuple[Strength, Strength] = (0, 0)  # for a detailed photo and a smooth one
+    detailed: float = Field(default=_FIRST_DETAILED, gt=0.3, le=1)  # the detail that counts as such
     grain: float = Field(default=0, ge=0, le=64)  # a deviation, in levels of 255
     window: Window | None = None  # for images of more than 8 bits
     bit_depths: tuple[Annotated[int, Field(ge=1, le=32)], ...] = (8, 12, 16)  # tried if it has none
@@ -69,7 +71,9 @@ class Tiling(Message):
     @property
     def format_version(self) -> Literal[1, 2, 3]:
         """Of a file that holds it, so that a reader that would ignore a field refuses it."""
-        return 3 if self.window else 2 if self.standard_turns else 1
+        if self.window or self.detailed != _FIRST_DETAILED:
+            return 3
+        return 2 if self.standard_turns else 1
 
     @property
     def grid(self) -> int:
