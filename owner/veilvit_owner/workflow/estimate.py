@@ -1,5 +1,6 @@
 """What mosaic will cost on these photos, estimated locally before anything is uploaded."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -48,9 +49,11 @@ class Estimate(NamedTuple):
     def _cost(self) -> str:
         if self.photos < _PHOTOS_A_CLASS * self.classes or self.paper < 0.15 + 1 / self.classes:
             return "these photos are too few or too hard to tell what mosaic will cost."
+        variance = sum(share * (1 - share) for share in (self.paper, self.mosaic)) / self.photos
+        margin = 2 * math.sqrt(variance)
         # A rule of thumb: fine-tuning on plenty of photos at best squares the probe's error rate.
-        least = round(100 * max((1 - self.mosaic) ** 2 - (1 - self.paper), 0))
-        most = round(100 * (self.paper - self.mosaic))
+        least = round(100 * max((1 - self.mosaic) ** 2 - (1 - self.paper) - margin, 0))
+        most = round(100 * (self.paper - self.mosaic + margin))
         if most <= 0:
             return "mosaic should cost little accuracy."
         cost = f"mosaic may cost {least} to {most} points of accuracy, less with more photos."
