@@ -128,7 +128,8 @@ def test_one_window_holds_for_bright_and_dim_scans_despite_an_odd_one(tmp_path):
     assert tiling.format_version == 3
     assert difference(files[0], GREY, tiling) < 1.5
     assert difference(files[1], GREY // 2, tiling) < 1.5
-    assert difference(dicom(hot(DEEP * 8 - 1000, 32767)), files[0], tiling) < 0.05
+    flat = np.pad(DEEP[:50], [(0, 78), (0, 0)]) * 8 - 1000
+    assert difference(dicom(hot(flat, 32767)), dicom(flat), tiling) == 0
     for other_scale in (files[-1], dicom(DEEP * 8 + 24), tiff(GREY / 255)):
         with pytest.raises(PhotoError, match="far from the model's intensity window"):
             read_for(tiling, other_scale)

@@ -59,6 +59,8 @@ class Scan:
             floats, own = self.values.dtype.kind == "f", (min(self.range[0], 0), self.range[1])
             low, high = self.window or full_scale(own, bit_depths, floats) or own
         pixels = _scaled(self.values, low, high)
+        if self.values.dtype != np.uint8:
+            _mend_hot_pixels(pixels, (self.values >= high) & (self.values > self.range[1]))
         pixels = 255 - pixels if self.inverted else pixels
         if self.opacity is not None:
             white = full_scale((0, float(self.opacity.max())), bit_depths, floats=True)
@@ -86,6 +88,16 @@ def full_scale(values: Range, bit_depths: tuple[int, ...], floats: bool) -> Rang
     whites = [1] * floats + [2**bits - 1 for bits in bit_depths]
     white = next((white for white in whites if high <= slack * white), None)
     return (0, white) if white and low >= -_OVERSHOOT * high else None
+
+
+def _mend_hot_pixels(pixels: NDArray[np.uint8], suspects: NDArray[np.bool_]) -> None:
+    """Each that is alone takes the median of its neighbours, since a white dot sways a network."""
+    rows, columns, channels = suspects.nonzero()
+    down, across = np.delete(np.indices((3, 3)).reshape(2, 9, 1) - 1, 4, axis=1)
+    padded = np.pad(pixels, [(1, 1), (1, 1), (0, 0)], "reflect") if rows.size else pixels
+    neighbours = padded[rows + 1 + down, columns + 1 + across, channels]
+    alone = neighbours.max(axis=0) < 255
+    pixels[rows[alone], columns[alone], channels[alone]] = np.median(neighbours, axis=0)[alone]
 
 
 def _scaled(values: NDArray[Any], low: float, high: float) -> NDArray[np.uint8]:
