@@ -267,6 +267,7 @@ class Owner(AbstractContextManager["Owner"]):
         dataset = (owned := self._owned(name)).read(photos)
         (model, keys), results = owned.current(), list[Evaluation]()
         chosen = [model.version(each) for each in versions] if versions else model.versions
+        self._reporter.note(str(dataset))
         tested = dataset.for_testing()
         if uploaded := count_uploaded(tested, self.home, name):
             self._reporter.warn(

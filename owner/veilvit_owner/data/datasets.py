@@ -30,7 +30,7 @@ def as_source(photos: Photos) -> DataSource:
 
 
 def find_dataset(photos: Photos, reporter: Reporter | None = None) -> Dataset:
-    """The `reporter` is told how it was read and what was left out, also before an error."""
+    """The `reporter` is told what was left out, also before an error."""
     source = as_source(photos)
     held = None if isinstance(source.photos, Path) else photo_files.HeldPhotos()
     dataset = Dataset(held.root if held else source.photos, source.settings, held=held)
@@ -47,9 +47,6 @@ def find_dataset(photos: Photos, reporter: Reporter | None = None) -> Dataset:
             f"{label!r} is taken as a class. If it stands for no label, remove those photos."
             for label in sorted(filter(MAYBE_NO_LABEL.match, labels))
         )
-    except InputError:
-        dataset.splits.clear()
-        raise
     finally:
         if reporter:
             dataset.report(reporter)

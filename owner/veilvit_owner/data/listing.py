@@ -64,10 +64,9 @@ class Dataset:
         for reason, places in by_reason.items():
             reporter.warn_of_each(f"Left out {place}: {reason}" for place in places)
         reporter.warn_of_each(self.doubts)
-        if self.splits:
-            reporter.note(str(self))
 
     def __str__(self) -> str:
+        """How it was read."""
         names = sorted({photo.label for photos in self.splits.values() for photo in photos})
         shown = ", ".join([*names[:5], *["…"] * (len(names) > 5)])
         counts = [

@@ -141,7 +141,7 @@ def _report_classes(selection: Selection, tested: set[str], reporter: Reporter) 
     for label in sorted(sizes):
         spellings[plain_spelling(label)].append(repr(label))
     reporter.warn_of_each(
-        f"{' and '.join(alike)} differ only in case, width or spacing, and stay separate classes."
+        f"{' and '.join(alike)} differ only in case or spacing, and stay separate classes."
         for alike in spellings.values()
         if len(alike) > 1
     )

@@ -26,6 +26,7 @@ def choose(
     fetch(find_backbone(options.backbone))
     listed = [photo for split in dataset.for_training() for photo in split]
     classes = classes_of(listed, dataset.source)
+    reporter.note(str(dataset))
     tiling = options.tiling_for(listed)
     if tiling.window:
         reporter.note(f"The intensity window is {tiling.window}. --window sets another.")

@@ -60,6 +60,7 @@ class Statement:
             return
         state, digests = self.owned.state(), file_digests(dataset)
         if contents_digest(digests, dataset.source) in state.plan.contents:
+            self.owned.reporter.note(str(dataset))
             plan = relocated(state.plan, digests)
             moved = plan.photos != state.plan.photos and len(plan.contents) == 1
             return home.replace_plan(
@@ -82,7 +83,7 @@ class Statement:
         for label in changes.new_classes:
             if (alike := spellings.get(plain_spelling(label), label)) != label:
                 raise InputError(
-                    f"Class {label!r} differs from {alike!r} only in case, width or spacing.",
+                    f"Class {label!r} differs from {alike!r} only in case or spacing.",
                     "Name it alike. To keep both, give all the photos to `veilvit-owner sync`.",
                 )
         held = len(state.rows) + sum(state.unknown.values())
@@ -132,6 +133,7 @@ class Statement:
 
     def _restated(self, state: State, dataset: Dataset, *, whole: bool) -> Restated:
         owned, options = self.owned, Options.of(state.keys, state.plan)
+        owned.reporter.note(str(dataset))
         thinned = options.leaves_out_near_duplicates and not self.keep_near_duplicates
         restatement = Restatement(dataset, state.keys.cipher.tiling, whole, thinned, owned.reporter)
         restated = restatement.of(state.plan, owned.home.fingerprints(owned.name))
