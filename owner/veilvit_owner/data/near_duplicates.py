@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
-from scipy.spatial import KDTree
 
 from veilvit_shared.photos.scenes import Fingerprint, Poses, detail
 
@@ -26,6 +24,9 @@ def find_near_duplicates(
 
     A search for `only_copies`, saved again or resized, is far quicker than one for other shots.
     """
+    from scipy.cluster.hierarchy import DisjointSet  # late, so that every command starts sooner
+    from scipy.spatial import KDTree
+
     if not prints:
         return {}
     groups, first_with = DisjointSet(range(len(prints))), dict[int, int]()

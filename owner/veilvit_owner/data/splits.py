@@ -6,8 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Mapping
 from pathlib import Path
 
-from scipy.cluster.hierarchy import DisjointSet
-
 from veilvit_owner.data import duplicates
 from veilvit_owner.data.conventions import plain_spelling
 from veilvit_owner.data.duplicates import Repeats, Surveyed, find_repeats, survey
@@ -98,6 +96,8 @@ def divide(
 def _inseparable(
     photos: list[Surveyed], copies: Repeats, groups: Mapping[Path, str]
 ) -> list[list[Surveyed]]:
+    from scipy.cluster.hierarchy import DisjointSet  # late, so that every command starts sooner
+
     joined, first_with = DisjointSet(range(len(photos))), dict[object, int]()
     for number, photo in enumerate(photos):
         for bond in (copies.get(photo, photo), groups.get(photo.path, photo)):
