@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 from pydantic import ConfigDict, Field, ValidationError
 
 from veilvit_owner.data.photo_files import digest
-from veilvit_owner.keystore.fingerprints import packed, unpacked
-from veilvit_owner.keystore.home import Home
+from veilvit_owner.keystore.fingerprints import only_of, packed, unpacked
+from veilvit_owner.keystore.home import Home, commitment_of
 from veilvit_owner.keystore.migrations import StoredPlan
 from veilvit_owner.keystore.plan import Plan
 from veilvit_owner.keystore.records import Keys
@@ -62,7 +62,7 @@ def export_keys(home: Home, name: str, out: str | Path, passphrase: str) -> None
             next_keys=home.next_keys(name),
             fingerprints=packed(home.fingerprints(name)),
             watermarks=[
-                _Watermark(record=path.read_bytes(), commitment=_read(_commitment_of(path)))
+                _Watermark(record=path.read_bytes(), commitment=_read(commitment_of(path)))
                 for path in home.watermarks(name)
             ],
             signing_key=_read(home.signing_key),
@@ -117,9 +117,7 @@ def _import_model(home: Home, contents: _Contents, bundle: object) -> None:
         prints |= home.fingerprints(name)
         if is_later:
             home.replace_keys(name, keys)
-        home.replace_fingerprints(
-            name, {p.sha256: prints[p.sha256] for p in plan.photos if p.sha256 in prints}
-        )
+        home.replace_fingerprints(name, only_of(prints, plan.photos))
         home.replace_plan(name, plan)
     for begun in contents.next_keys:
         if begun.key_id not in _lineage(home.keys(name)):
@@ -132,7 +130,7 @@ def _import_watermarks(home: Home, contents: _Contents) -> None:
         if watermark.record not in known:
             write_private(path := home.next_watermark(contents.name), watermark.record)
             if watermark.commitment:
-                replace_private(_commitment_of(path), watermark.commitment)
+                replace_private(commitment_of(path), watermark.commitment)
     if (key := contents.signing_key) and not home.signing_key.exists():
         write_private(home.signing_key, key)
     elif key and key != _read(home.signing_key):  # it may be needed to claim those records
@@ -146,10 +144,6 @@ def _age(keys: Keys, plan: Plan) -> tuple[int, int, int]:
 
 def _lineage(keys: Keys) -> set[str]:
     return {keys.key_id, *keys.earlier_key_ids}
-
-
-def _commitment_of(record: Path) -> Path:
-    return record.with_suffix(".commitment.json")
 
 
 def _read(path: Path) -> bytes | None:

@@ -4,10 +4,15 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from veilvit_owner.keystore.plan import PlannedPhoto
 from veilvit_shared.errors import InputError
 from veilvit_shared.photos.scenes import Fingerprint
 
 Fingerprints = dict[str, Fingerprint]  # by the SHA-256 of the photo's file
+
+
+def only_of(prints: Fingerprints, photos: list[PlannedPhoto]) -> Fingerprints:
+    return {photo.sha256: prints[photo.sha256] for photo in photos if photo.sha256 in prints}
 
 
 def packed(prints: Fingerprints) -> bytes:

@@ -118,9 +118,8 @@ class Home:
         """Those of rotations that have begun, here or where the keys were exported."""
         return list(self._next_keys(name).values())
 
-    def save_next_keys(self, name: str, keys: Keys) -> Keys:
+    def save_next_keys(self, name: str, keys: Keys) -> None:
         replace_private(self.folder(name) / f"next-keys-{keys.key_id}.json", _json(keys))
-        return keys
 
     @property
     def signing_key(self) -> Path:
@@ -163,6 +162,11 @@ class Home:
 
     def _aside(self, name: str) -> Path:
         return Path(tempfile.mkdtemp(dir=self._made("retired"), prefix=f"{name}-"))
+
+
+def commitment_of(record: Path) -> Path:
+    """The file beside a watermark's record."""
+    return record.with_suffix(".commitment.json")
 
 
 def _read_keys(path: Path) -> Keys:

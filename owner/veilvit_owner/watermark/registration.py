@@ -8,7 +8,7 @@ import numpy as np
 
 from veilvit_owner.data.listing import LAYOUT_HINT, Dataset
 from veilvit_owner.data.sampling import Sample, draw_sample
-from veilvit_owner.keystore.home import Home
+from veilvit_owner.keystore.home import Home, commitment_of
 from veilvit_owner.keystore.records import Keys
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.watermark.mark import Mark
@@ -70,6 +70,6 @@ def _control(keys: Keys, sample: Sample) -> Weights:
 
 
 def _with_commitment_file(path: Path, record: Record) -> Registration:
-    public_file = path.with_suffix(".commitment.json")
+    public_file = commitment_of(path)
     replace_private(public_file, record.commitment.model_dump_json(indent=1).encode())
     return Registration(path, public_file, record.commitment)

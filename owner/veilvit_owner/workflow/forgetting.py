@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from veilvit_owner.data.photo_files import file_digest
+from veilvit_owner.keystore.fingerprints import only_of
 from veilvit_owner.keystore.home import Home
 from veilvit_owner.keystore.plan import Plan, PlannedPhoto, parse_path
 from veilvit_shared.cipher.mosaic import Mosaic
@@ -82,10 +83,7 @@ def erase_records(home: Home, name: str, plan: Plan) -> Plan:
     """Once the server has erased the photos. The caller saves the plan that is returned."""
     kept, gone = ([p for p in plan.photos if p.forgotten == side] for side in (False, True))
     forget_scenes(home, name, gone)
-    prints = home.fingerprints(name)
-    home.replace_fingerprints(
-        name, {p.sha256: prints[p.sha256] for p in kept if p.sha256 in prints}
-    )
+    home.replace_fingerprints(name, only_of(home.fingerprints(name), kept))
     home.clear_retired(name)
     ids = plan.erased_ids + [photo.id for photo in gone]
     return plan.changed(photos=kept, erased=plan.revision, erased_ids=ids)
