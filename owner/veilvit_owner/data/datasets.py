@@ -53,17 +53,6 @@ def find_dataset(photos: Photos, reporter: Reporter | None = None) -> Dataset:
     return dataset
 
 
-def root_of(source: Path) -> Path:
-    """What the photos' paths start from."""
-    return source.parent if _is_table(source) else source
-
-
-def _relative(path: Path, source: Path) -> Path:
-    """From the source's root. A CSV may also name a photo elsewhere, by its whole path."""
-    root = root_of(source)
-    return path.relative_to(root) if path.is_relative_to(root) else path.absolute()
-
-
 def file_digests(dataset: Dataset) -> dict[Labelled, str]:
     """Of the photos for training and validation. That of a file which can't be read is empty."""
     photos = [photo for split in dataset.for_training() for photo in split]
@@ -73,7 +62,13 @@ def file_digests(dataset: Dataset) -> dict[Labelled, str]:
 
 def contents_digest(digests: dict[Labelled, str], source: Path) -> str:
     """Changes if a photo is added, removed, edited or relabelled, but not if the folder moves."""
-    listing = ((str(_relative(p.path, source)), p.label, digest) for p, digest in digests.items())
+    root = source.parent if _is_table(source) else source
+
+    def relative(path: Path) -> Path:
+        """A table may also name a photo elsewhere, by its whole path."""
+        return path.relative_to(root) if path.is_relative_to(root) else path.absolute()
+
+    listing = ((str(relative(photo.path)), photo.label, sha) for photo, sha in digests.items())
     return photo_files.digest(ascii(sorted(listing)).encode())
 
 

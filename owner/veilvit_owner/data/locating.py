@@ -69,7 +69,7 @@ class Locator:
         if folder not in self._listings:
             names: Names = {}
             with suppress(OSError, ValueError):
-                names = _by_name(photo_files.entries(folder))
+                names = _by_name(photo_files.folders(folder) + photo_files.files_in(folder))
             if not names:  # a table may name any number of folders that are not there
                 return names
             self._listings[folder] = names
@@ -92,8 +92,9 @@ class Locator:
             deeper: list[Path] = []
             for folder in folders:
                 with suppress(OSError):
-                    entries += photo_files.entries(folder)
-                    deeper += (f for f in photo_files.folders(folder) if not MASKS.match(f.name))
+                    inner = photo_files.folders(folder)
+                    entries += inner + photo_files.files_in(folder)
+                    deeper += (each for each in inner if not MASKS.match(each.name))
             folders = deeper
         return _by_name(entries)
 

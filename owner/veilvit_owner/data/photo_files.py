@@ -72,10 +72,6 @@ def is_archive(path: Path) -> bool:
     return path.suffix.lower() == ".zip" and path.is_file()
 
 
-def entries(parent: Path) -> list[Path]:
-    return folders(parent) + files_in(parent)
-
-
 def folders(parent: Path) -> list[Path]:
     return _children(parent, are_folders=True)
 
