@@ -23,14 +23,16 @@ def scale(tiles: Tensor) -> Tensor:
     return tiles / 127.5 - 1
 
 
+def tiles_at(tiles: NDArray[np.uint8], places: NDArray[np.intp] | None = None) -> NDArray[np.uint8]:
+    """All the tiles, or those at `places` (images, some tiles)."""
+    return tiles if places is None else tiles[np.arange(len(tiles))[:, None], places]
+
+
 def as_input(
     tiles: NDArray[np.uint8], places: NDArray[np.intp] | None, device: torch.device
 ) -> tuple[Tensor, Tensor | None]:
-    """`embed`'s arguments, for all the tiles or those at `places` (images, some tiles)."""
-    if places is None:
-        return scale(torch.tensor(tiles, device=device)), None
-    some = tiles[np.arange(len(tiles))[:, None], places]
-    return scale(torch.tensor(some, device=device)), torch.tensor(places, device=device)
+    some = torch.tensor(tiles_at(tiles, places), device=device)
+    return some, None if places is None else torch.tensor(places, device=device)
 
 
 def in_sets(tiles: NDArray[np.uint8], size: int | None) -> NDArray[np.uint8]:
@@ -125,6 +127,7 @@ class TileNetwork(nn.Module, ABC):
         sets = tiles if places is not None else in_sets(tiles, set_size)
         with torch.inference_mode():
             with hardware.autocast():
-                features = self.features(*as_input(sets, places, hardware.device))
+                some, at = as_input(sets, places, hardware.device)
+                features = self.features(scale(some), at)
             features = features.float().unflatten(0, (len(tiles), -1)).mean(dim=1)
             return self.head(features).cpu().numpy()  # bf16 would round classes to a tie

@@ -36,6 +36,7 @@ def calibrating_scale(scores: Tensor, labels: Tensor) -> float:
     don't make the model certain.
     """
     doubt = 1 / (len(labels) + 2)
+    scores, labels = scores.cpu(), labels.cpu()  # a GPU would be waited for once a factor
     factors = torch.logspace(-1.5, 2, 141).tolist()
     return min(
         factors,

@@ -13,14 +13,16 @@ from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from veilvit_shared.errors import TrainingError
+from veilvit_shared.nn.cuda_graphs import Graphed
 from veilvit_shared.nn.hardware import Hardware
 from veilvit_shared.nn.int8 import with_int8
-from veilvit_shared.nn.network import TileNetwork, Weights, as_input, in_sets
+from veilvit_shared.nn.network import TileNetwork, Weights, as_input, in_sets, scale, tiles_at
 from veilvit_shared.protocol.messages import EpochResult, Progress, Recipe
 from veilvit_shared.training.closed_form import calibrating_scale, ridge
 from veilvit_shared.training.distributed import ProcessGroup
@@ -91,6 +93,7 @@ class FineTuning:
         model: nn.Module = _Classifier(self.network, self._tokens)
         if self.group.world_size > 1:
             model = DistributedDataParallel(model)
+        self._backward = self._backward_pass(model)
         started, first_step = time.monotonic(), self._step
         for epoch in range(self._step // self._batches + 1, self.recipe.epochs + 1):
             random = np.random.default_rng([self.recipe.seed, 0, epoch])
@@ -118,18 +121,32 @@ class FineTuning:
         for part in parts:
             unsynced = isinstance(model, DistributedDataParallel) and part is not parts[-1]
             with model.no_sync() if unsynced else nullcontext():  # type: ignore[operator]
-                with self.hardware.autocast():
-                    some = None if places is None else places[part]
-                    logits = model(self.train.tiles[images[part]], some, gains[part])
-                loss = weight * self._loss(logits, self._labels[images[part]])
-                loss.backward()
-            total += loss.detach() / group.world_size
+                some = [] if places is None else [places[part]]
+                tiles = tiles_at(self.train.tiles[images[part]], *some)
+                given = (weight, self.train.labels[images[part]], gains[part], tiles, *some)
+                loss = self._backward(*map(torch.tensor, given))
+            total += loss / group.world_size
         mean_loss, stop = group.all_reduce(total.item(), self.callback.should_stop())
         if stop:
             raise StoppedError
         self._epoch_loss += _finite(mean_loss, epoch) / self._batches
         self._optimiser.step(self._step)
         self._step += 1
+
+    def _backward_pass(self, model: nn.Module) -> Callable[..., Tensor]:
+        """It adds to the gradients, and gives the loss."""
+        device = self.hardware.device
+
+        def backward(weight: Tensor, labels: Tensor, gains: Tensor, *tiles: Tensor) -> Tensor:
+            with self.hardware.autocast():
+                logits = model(gains, *tiles)
+            loss = weight * self._loss(logits, labels)
+            loss.backward()
+            return loss.detach()
+
+        if self.group.world_size > 1:  # a graph would leave out the exchange of gradients
+            return lambda *given: backward(*(each.to(device) for each in given))
+        return Graphed(backward, device)
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """For logits of (images, tokens, classes), summed over the images."""
@@ -191,11 +208,12 @@ class FineTuning:
     def _features(self, network: TileNetwork, tiles: Tiles, some: Indices | None = None) -> Tensor:
         """(images, tiles, values) to (images, width), as for a query or from `some` places."""
         sets = tiles if some is not None else in_sets(tiles, network.set_size(self.recipe))
-        return self._tokens(network, sets, some).unflatten(0, (len(tiles), -1)).mean(dim=(1, 2))
+        tokens = self._tokens(network, *as_input(sets, some, self.hardware.device))
+        return tokens.unflatten(0, (len(tiles), -1)).mean(dim=(1, 2))
 
-    def _tokens(self, network: TileNetwork, tiles: Tiles, places: Indices | None) -> Tensor:
+    def _tokens(self, network: TileNetwork, tiles: Tensor, places: Tensor | None) -> Tensor:
         stem, frozen = self._stem or network, self.recipe.frozen_blocks
-        tokens = stem.run(stem.embed(*as_input(tiles, places, self.hardware.device)), stop=frozen)
+        tokens = stem.run(stem.embed(scale(tiles), places), stop=frozen)
         return network.pooled_tokens(network.run(tokens, start=frozen))
 
     def _places(self, images: Indices, random: np.random.Generator) -> Indices | None:
@@ -205,10 +223,10 @@ class FineTuning:
         order = random.random((len(images), self.network.spec.tiles)).argsort(axis=1)
         return order[:, : self.network.tiles_kept(self.recipe.tile_keep)]
 
-    def _dropout(self, images: Indices, random: np.random.Generator) -> Tensor:
+    def _dropout(self, images: Indices, random: np.random.Generator) -> NDArray[np.float32]:
         """A gain for each image's features."""
         kept = random.random((len(images), self.network.head.in_features)) >= self.recipe.dropout
-        return torch.tensor(kept, device=self.hardware.device) / (1 - self.recipe.dropout)
+        return kept.astype(np.float32) / (1 - self.recipe.dropout)
 
     def _progress(self, seconds_a_step: float) -> Progress:
         return Progress(
@@ -245,7 +263,7 @@ class _Classifier(nn.Module):
         super().__init__()
         self.network, self._tokens = network, tokens
 
-    def forward(self, tiles: Tiles, places: Indices | None, gains: Tensor) -> Tensor:
+    def forward(self, gains: Tensor, tiles: Tensor, places: Tensor | None = None) -> Tensor:
         return self.network.head(gains[:, None] * self._tokens(self.network, tiles, places)).float()
 
 

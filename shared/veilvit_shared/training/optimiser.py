@@ -54,7 +54,7 @@ class Optimiser:
         if self._recipe.clip_gradients:
             nn.utils.clip_grad_norm_(self.trained.values(), 1.0, foreach=True)
         self._torch.step()
-        self._torch.zero_grad()
+        self._torch.zero_grad(set_to_none=False)  # a CUDA graph adds to the same tensors
         if self._mean:
             self._mean.update(self._network, step=number + 1)
 
