@@ -21,6 +21,7 @@ class Settings(BaseSettings):
 
     model_memory_mb: int = Field(default=4096, ge=1)
     queue_mb: int = Field(default=64, ge=1)
+    queue_seconds: float = Field(default=2, gt=0)
     requests_per_second: float = Field(default=1000, gt=0)
     largest_model_mb: int = Field(default=2048, ge=1, le=2048)
     owner_storage_mb: int = Field(default=200_000, ge=1)

@@ -1,27 +1,28 @@
 """The fast path must stay right, and the server must notice when it doesn't."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from skimage import data
 from torch.nn.functional import cross_entropy
 
 from parties import NETWORK, TINY
 from veilvit_owner.workflow.pretrained import plain_weights
-from veilvit_server.serving import runner
-from veilvit_server.serving.fast_path import calibrate_and_choose, lead_for_some_tiles
-from veilvit_server.serving.runner import Pass, Runner, leads, places_to_see
+from veilvit_server.serving import fast_path, int8
+from veilvit_server.serving.int8 import quantise
+from veilvit_server.serving.runner import Runner
+from veilvit_server.worker.calibration import calibrate
 from veilvit_shared.cipher.tiling import Tiling
 from veilvit_shared.nn.architectures import build_network
-from veilvit_shared.nn.hardware import Hardware, choose_hardware
-from veilvit_shared.nn.int8 import Int8Linear, quantise, quantise_layer
+from veilvit_shared.nn.hardware import Hardware, processor
 from veilvit_shared.nn.network import scale
 from veilvit_shared.photos.reading import read_photo
-from veilvit_shared.protocol.messages import Glance, NetworkSpec, Serving
+from veilvit_shared.protocol.messages import NetworkSpec, Serving
 from veilvit_shared.training.closed_form import calibrating_scale, ridge
 from veilvit_shared.training.examples import Examples
 
@@ -32,7 +33,7 @@ FP32 = replace(CPU, int8=False)
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not choose_hardware().int8, reason="int8 needs an x86 processor"),
+    pytest.mark.skipif(not processor().int8, reason="int8 needs an x86 processor"),
 ]
 
 
@@ -53,132 +54,118 @@ def network(examples):
     return network
 
 
-@settings(max_examples=20)
-@given(st.integers(0, 2**31), st.integers(1, 9), st.sampled_from([1e-3, 1, 1e3]), st.booleans())
-def test_an_int8_layer_is_close_for_each_token_whatever_its_neighbours(
-    seed, count, loudness, per_token
-):
-    torch.manual_seed(seed)
-    linear, tokens = torch.nn.Linear(192, 64), torch.randn(count + 1, 192)
-    tokens[1:] *= loudness
-    layer = Int8Linear(*quantise_layer(linear, torch.randn(20, 100, 192), per_token))
-    together, exact = layer(tokens), linear(tokens).detach()
-    close = (together - exact).norm(dim=1) < 0.03 * exact.norm(dim=1)
-    assert close.all() if per_token else close[0]  # a fixed scale is for tokens of one size
-    torch.testing.assert_close(together[:1], layer(tokens[:1]))
+def runner_for(network, layers=None, hardware=CPU, lanes=1, **serving):
+    return Runner(network.spec, network.state_dict(), layers, Serving(**serving), hardware, lanes)
 
 
-@pytest.mark.parametrize("precision", ["int8", "int8+bf16"])
-def test_an_answer_does_not_depend_on_its_batch(network, examples, precision):
-    int8, hardware = quantise(network, examples.calibration_sample()), replace(CPU, bf16=True)
-    lead = leads(Pass(network, {}, "fp32", CPU)(examples.tiles[:8], 12))
-    glance = Glance(tiles=12, precision=precision, least_lead=np.median(lead), answered=0.5)
-    runner = Runner(network, int8, Serving(precision=precision, glances=[glance]), hardware)
-    photos, glaring = examples.tiles[:8], np.full((7, 25, 768), 255, np.uint8)
-    whole = Pass(network, int8, precision, hardware)
-    np.testing.assert_array_equal(whole(np.concatenate([photos[:1], glaring]))[0], whole(photos)[0])
-    for photo, beside_photos in zip(photos[:, None], runner(photos), strict=True):
-        beside_glare = runner(np.concatenate([photo, glaring]))[0]
-        np.testing.assert_allclose([beside_glare, runner(photo)[0]], [beside_photos] * 2, atol=0.01)
+@pytest.mark.parametrize("set_size", [None, 7])
+def test_the_compiled_graph_gives_torchs_answers(network, examples, set_size):
+    runner, tiles = runner_for(network, lanes=2, set_size=set_size), examples.tiles[:5]
+    for alone in (True, False):
+        np.testing.assert_allclose(
+            runner(tiles, alone), network.logits(tiles, FP32, set_size), atol=1e-4
+        )
 
 
-def test_the_first_clear_glance_is_the_answer(network, examples):
-    tiles, plain = examples.tiles[:15], Pass(network, {}, "fp32", CPU)
-    whole = plain(tiles)
-    expected, unclear, glances = whole.copy(), np.arange(15), []
-    for seen in (6, 12):
-        glanced = plain(tiles, seen)
-        assert (abs(whole - glanced).max(axis=1) > 1e-3).all()
-        unclear, clear = np.split(unclear[leads(glanced)[unclear].argsort()], [-5])
-        expected[clear], least = glanced[clear], leads(glanced)[[unclear[-1], clear[0]]].mean()
-        glances.append(Glance(tiles=seen, precision="fp32", least_lead=least, answered=0.5))
-    serving = Serving(glances=glances)
-    np.testing.assert_allclose(Runner(network, {}, serving, CPU)(tiles), expected, atol=1e-4)
-    exact = Runner(network, {}, serving, replace(CPU, exact=True))
-    np.testing.assert_allclose(exact(tiles), whole, atol=1e-4)
-
-
-def test_a_tile_keeps_its_position_when_it_is_picked_out(examples):
-    spec = SPEC.model_copy(update={"tiles": 196, "positions": "per_tile"})
-    network = build_network(spec, plain_weights(TINY, spec))
-    network.head.reset_parameters()
-    tiles, backwards = examples.tiles[:8].reshape(1, 200, 768)[:, 4:], np.arange(195, -1, -1)
-    picked = network.logits(tiles, FP32, backwards[None])
-    np.testing.assert_allclose(picked, network.logits(tiles, FP32), atol=1e-3)
-
-
-@given(st.integers(0, 2**31), st.integers(1, 30))
-def test_a_glance_sees_the_same_tiles_under_any_key(seed, count):
-    random = np.random.default_rng(seed)
-    steps = np.arange(30)[:, None]
-    tiles = (100 + steps % 3 + steps * np.tile([1, -1], 6)).astype(np.uint8)  # many sums tie
-    blocks, values = random.permutation(30), random.permutation(12)
-    [seen], [seen_with_key] = (
-        places_to_see(t[None], count) for t in (tiles, tiles[blocks][:, values])
+@pytest.mark.parametrize(
+    "per_token", ["fc2", ("proj", "fc2")]
+)  # the second, as release 0.1.0 stored
+def test_int8_is_close_to_fp32_whatever_the_batch(network, examples, per_token, monkeypatch):
+    monkeypatch.setattr(int8, "_AFTER_THE_ACTIVATION", per_token)
+    runner = runner_for(network, quantise(network, examples.tiles[:12]), precision="int8")
+    photos, glaring = examples.tiles[20:40], np.full((3, 25, 768), 255, np.uint8)
+    rounded, exact = runner(photos), network.logits(photos, FP32)
+    assert 1e-4 < (rounded - exact).std() < 0.1 * exact.std()
+    np.testing.assert_allclose(
+        runner(np.concatenate([photos[:1], glaring]))[0], rounded[0], atol=1e-6
     )
-    assert len(set(seen)) == count
-    assert set(blocks[seen_with_key]) == set(seen)
 
 
-def test_a_glance_must_lead_by_more_than_any_that_missed():
-    glanced = np.float32([[lead, 0] for lead in range(1, 101)])
-    wanted = np.zeros(100, np.intp)
-    assert 0 < lead_for_some_tiles(glanced, wanted) < 60
-    wanted[79] = 1
-    assert lead_for_some_tiles(glanced, wanted) >= 80
+def test_a_version_that_was_stored_with_glances_answers_from_the_whole_model(network, examples):
+    glance = {"tiles": 12, "precision": "int8", "least_lead": 0, "answered": 1}
+    runner = runner_for(network, quantise(network, examples.tiles[:2]), glances=[glance])
+    tiles = examples.tiles[:4]
+    np.testing.assert_allclose(runner(tiles), network.logits(tiles, FP32), atol=1e-4)
 
 
 def test_a_model_that_agrees_is_served_in_int8(network, examples):
-    int8 = quantise(network, examples.calibration_sample())
-    serving = calibrate_and_choose(network, int8, examples, examples, CPU, 0.5)
-    assert (str(serving), serving.agreement >= 0.99) == ("int8 with a glance", True)
-    assert (serving.glances[0].tiles, serving.glances[0].answered > 0.6) == (13, True)
+    serving, layers = fast_path.prepare(SPEC, network.state_dict(), None, examples, examples, CPU)
+    assert (str(serving), serving.agreement >= 0.99, len(layers)) == ("int8", True, 48 * 7)
 
 
-def test_a_precision_that_disagrees_is_passed_over(network, examples):
-    int8 = quantise(network, examples.calibration_sample())
-    int8 = {name: t // 48 * 48 if t.dtype == torch.int8 else t for name, t in int8.items()}
-    assert calibrate_and_choose(network, int8, examples, examples, CPU, 1) == Serving()
+def test_a_precision_that_disagrees_is_passed_over(network, examples, monkeypatch):
+    def coarsely(*arguments):
+        layers = quantise(*arguments)
+        return {n: t // 48 * 48 if t.dtype == torch.int8 else t for n, t in layers.items()}
+
+    monkeypatch.setattr(fast_path, "quantise", coarsely)
+    prepared = fast_path.prepare(SPEC, network.state_dict(), None, examples, examples, CPU)
+    assert prepared == (Serving(), {})
 
 
-def test_a_glance_takes_a_precision_that_near_ties_rule_out(network, examples):
-    """Three validation images lie on the border of the classes, on the side that int8 is not."""
-    int8 = quantise(network, examples.calibration_sample())
-    exact, rounded = (
-        Pass(network, int8, precision, CPU)(examples.tiles) @ [1, -1]
-        for precision in ("fp32", "int8")
+def test_no_image_both_calibrates_and_checks(network, examples, monkeypatch):
+    calibrating, checking, run = [], [], Runner.__call__
+
+    def spy(runner, tiles):
+        checking.extend(map(bytes, tiles))
+        return run(runner, tiles)
+
+    monkeypatch.setattr(
+        fast_path, "quantise", lambda _, tiles: calibrating.extend(map(bytes, tiles)) or {}
     )
-    border = abs(exact).argmin()
-    network.head.bias[0] -= (exact[border] + rounded[border]) / 2
-    images = [border] * 3 + list(range(100))
-    validation = Examples(examples.tiles[images], examples.labels[images])
-    serving = calibrate_and_choose(network, int8, examples, validation, CPU, 1)
-    assert (str(serving), serving.glances[0].tiles) == ("fp32 with a glance in int8", 25)
-    served = Runner(network, int8, serving, CPU)(validation.tiles)
-    wanted = network.logits(validation.tiles, FP32)
-    np.testing.assert_array_equal(served.argmax(axis=1), wanted.argmax(axis=1))
+    monkeypatch.setattr(Runner, "__call__", spy)
+    noise = np.random.default_rng(0).integers(0, 256, (30, 25, 768), np.uint8)
+    train, validation = (
+        Examples(noise[:25], np.arange(25) % 2),
+        Examples(noise[25:], np.zeros(5, int)),
+    )
+    fast_path.prepare(SPEC, network.state_dict(), None, train, validation, CPU)
+    assert (len(calibrating), len(set(checking)), set(calibrating) & set(checking)) == (
+        12,
+        18,
+        set(),
+    )
 
 
 @pytest.mark.parametrize("size", [1, 13])
 def test_answers_come_from_sets_unless_all_tiles_do_better(network, examples, size):
-    serving = calibrate_and_choose(network, {}, examples, examples, FP32, 1, size)
-    served = Runner(network, {}, serving, FP32)(examples.tiles)
-    ways = [torch.tensor(network.logits(examples.tiles, FP32, None, s)) for s in (None, size)]
+    ways = [torch.tensor(network.logits(examples.tiles, FP32, s)) for s in (None, size)]
     labels = torch.tensor(examples.labels)
-    losses = [cross_entropy(way * calibrating_scale(way, labels), labels) for way in ways]
-    assert serving.set_size == (None, size)[np.argmin(losses)]
-    np.testing.assert_allclose(served, ways[np.argmin(losses)], atol=1e-3)
+    ways = [way * calibrating_scale(way, labels) for way in ways]
+    best = np.argmin([cross_entropy(way, labels) for way in ways])
+    chosen = calibrate(network, size, examples, FP32)
+    assert chosen == (None, size)[best]
+    np.testing.assert_allclose(network.logits(examples.tiles, FP32, chosen), ways[best], atol=1e-3)
 
 
-def test_a_glance_that_tells_too_little_is_passed_over(network, examples, monkeypatch):
-    monkeypatch.setattr(runner, "places_to_see", lambda tiles, _: np.zeros((len(tiles), 0), int))
-    assert str(calibrate_and_choose(network, {}, examples, examples, FP32, 0.5)) == "fp32"
+WATCHED = """
+import os, sys
+calls = ("socket.connect", "socket.sendto", "socket.getaddrinfo")
+def watch(event, arguments):
+    if event in calls:
+        print(event, flush=True)
+        os._exit(1)  # before anything is sent
+sys.addaudithook(watch)
+import numpy as np, torch
+from veilvit_server.serving.fast_path import prepare
+from veilvit_shared.nn.architectures import build_network
+from veilvit_shared.nn.hardware import processor
+from veilvit_shared.protocol.messages import NetworkSpec
+from veilvit_shared.training.examples import Examples
+spec = NetworkSpec.model_validate_json(sys.argv[1])
+weights = {n: 0.02 * torch.randn(t.shape) for n, t in build_network(spec).state_dict().items()}
+examples = Examples(np.random.randint(0, 256, (4, 25, 768), np.uint8), np.arange(4) % 2)
+prepare(spec, weights, None, examples, examples, processor())
+print("served")
+"""
 
 
-def test_a_class_that_validation_hardly_has_rules_out_a_glance(network, examples):
-    fewer = np.flatnonzero(examples.labels == 0).repeat(2).tolist() + [1] * 9
-    validation = Examples(examples.tiles[fewer], examples.labels[fewer])
-    assert str(calibrate_and_choose(network, {}, examples, validation, FP32, 0.5)) == "fp32"
+def test_openvino_sends_nothing_and_leaves_nothing_in_the_home(tmp_path):
+    """The telemetry package would hold back where it sees CI or an opt-out, so it sees neither."""
+    environment = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+    command = [sys.executable, "-c", WATCHED, SPEC.model_dump_json()]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (result.stdout, list(tmp_path.iterdir())) == ("served\n", []), result.stderr
 
 
 @pytest.mark.parametrize("too_sure", [0.2, 1, 5])

@@ -22,6 +22,7 @@ from veilvit_server.store.files import Files
 from veilvit_server.store.jobs import JobQueue, LeaseLostError
 from veilvit_server.worker.janitor import tidy
 from veilvit_shared.errors import TrainingError
+from veilvit_shared.nn.hardware import processor
 from veilvit_shared.protocol.inference import encode_query
 from veilvit_shared.protocol.messages import Progress, Serving
 
@@ -49,6 +50,7 @@ def server(small_disk):
 def owner(server, photos, tmp_path_factory):
     with Owner(server.url, server.token, tmp_path_factory.mktemp("home")) as owner:
         owner.train(photos, name="m", options=Options(backbone=TINY), epochs=1)
+        wait_for(lambda: not owner.status("m").served_info.preparing)
         yield owner
 
 
@@ -56,6 +58,22 @@ def owner(server, photos, tmp_path_factory):
 def still_answers(owner, photos):
     before = owner.evaluate("m", photos)
     return lambda: owner.evaluate("m", photos) == before
+
+
+@pytest.mark.skipif(not processor().int8, reason="int8 needs an x86 processor")
+def test_a_version_answers_before_and_after_its_faster_form_is_prepared(server, owner, photos):
+    with Database(Settings(data=server.data)).writing() as session:
+        version = session.query(tables.Version).one()
+        version.serving, version.int8_file, version.prepare_after = {}, None, time.time() + 1000
+    with Client(owner.invite("m")) as client:
+        tiles = client.encrypt(next(photos.rglob("*.jpg")))[None]
+        exact = client.logits(tiles)
+        assert owner.status("m").served_info.preparing
+        with Database(Settings(data=server.data)).writing() as session:
+            session.execute(update(tables.Version).values(prepare_after=0))  # its trainer has died
+        wait_for(lambda: client.logits(tiles).tolist() != exact.tolist())
+        assert client.logits(tiles).argmax() == exact.argmax()
+    assert owner.status("m").served_info.serving.precision != "fp32"
 
 
 def test_a_loss_that_is_not_finite_fails_only_its_job(server, owner, still_answers):
@@ -170,7 +188,7 @@ def queue(tmp_path):
 
     def publish(lease):
         (tmp_path / "weights").write_bytes(b"weights")
-        queue.publish(lease, tmp_path / "weights", None, Progress(), Serving(), 1)
+        queue.publish(lease, tmp_path / "weights", Progress(), Serving(), 1)
 
     queue.change_job, queue.publish_any, queue.database = change_job, publish, files.database
     return queue

@@ -25,13 +25,14 @@ from veilvit_owner.workflow.pretrained import (
     plain_weights,
     public_weights,
 )
+from veilvit_server.serving.int8 import quantise
+from veilvit_server.serving.runner import Runner
 from veilvit_shared.errors import InputError
 from veilvit_shared.nn.architectures import build_network
-from veilvit_shared.nn.hardware import choose_hardware
-from veilvit_shared.nn.int8 import quantise, with_int8
+from veilvit_shared.nn.hardware import choose_hardware, processor
 from veilvit_shared.nn.network import in_sets
 from veilvit_shared.photos.reading import read_for
-from veilvit_shared.protocol.messages import NetworkSpec
+from veilvit_shared.protocol.messages import NetworkSpec, Serving
 
 SWIN = "swin_tiny_patch4_window7_224"
 FP32 = choose_hardware("fp32")
@@ -59,9 +60,10 @@ def test_the_pixel_key_folds_exactly_into_plain_timms_swin():
     expected = timm_logits(swin, SWIN, tiling.paste(unkeyed))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert (choices.places != np.arange(196)).all()
-    if choose_hardware().int8:
-        fast = with_int8(network, quantise(network, sent, depth=6))
-        error = (torch.tensor(fast.logits(sent, FP32)) - found).abs().max()
+    if processor().int8:
+        layers, serving = quantise(network, sent), Serving(precision="int8")
+        fast = Runner(network.spec, network.state_dict(), layers, serving, processor())
+        error = (torch.tensor(fast(sent)) - found).abs().max()
         assert 0 < error < 0.2 * (found[0] - found[1]).abs().max()
 
 

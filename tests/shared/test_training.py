@@ -12,7 +12,6 @@ from veilvit_owner.workflow.recipes import paper_recipe
 from veilvit_shared.errors import TrainingError
 from veilvit_shared.nn import hardware
 from veilvit_shared.nn.architectures import build_network
-from veilvit_shared.nn.int8 import quantise, with_int8
 from veilvit_shared.nn.network import scale
 from veilvit_shared.protocol.messages import EpochResult, NetworkSpec, Progress, Recipe
 from veilvit_shared.training.examples import Examples, class_by_class
@@ -98,18 +97,22 @@ def test_a_run_that_resumes_ends_with_the_same_weights(network, stop_after):
     torch.testing.assert_close(resumed.state_dict(), network.state_dict(), rtol=0, atol=1e-7)
 
 
-@pytest.mark.parametrize("in_int8", sorted({False, hardware.choose_hardware().int8}))
-def test_frozen_blocks_stay_as_they_are_and_validation_is_true(network, in_int8):
+def test_frozen_blocks_stay_as_they_are_and_validation_is_true(network):
     examples, before = noise(20), fresh_network().state_dict()
     recipe = Recipe(epochs=2, batch_size=20, tile_keep=0.5, frozen_blocks=11)
-    int8 = quantise(network, examples.calibration_sample(), 11) if in_int8 else {}
-    progress = FineTuning(network, examples, examples, recipe, FP32, int8=int8).run()
+    progress = FineTuning(network, examples, examples, recipe, FP32).run()
     after = network.cpu().state_dict()
     trained = {name for name in before if name.startswith(("blocks.11.", "norm.", "head."))}
     assert {name for name in before if not torch.equal(before[name], after[name])} == trained
     network.to(FP32.device)
-    scored = with_int8(network, int8)
-    assert loss_on(scored, examples) == pytest.approx(progress.best.validation_loss, abs=0.005)
+    assert loss_on(network, examples) == pytest.approx(progress.best.validation_loss, abs=0.005)
+
+
+def test_a_tile_keeps_its_position_when_it_is_picked_out():
+    spec = NetworkSpec(**NETWORK | {"tiles": 196, "positions": "per_tile"})
+    network, tiles = build_network(spec, plain_weights(TINY, spec)), torch.rand(1, 196, 768)
+    backwards = network.features(tiles.flip(1), torch.arange(196).flip(0)[None])
+    torch.testing.assert_close(backwards, network.features(tiles), atol=1e-3, rtol=0)
 
 
 def test_a_shared_position_row_makes_order_meaningless(network):
@@ -165,14 +168,9 @@ def test_a_loss_that_is_not_finite_stops_training(network):
 
 @pytest.mark.parametrize(("bf16_seconds", "chosen"), [(0.2, True), (0.95, False), (50, False)])
 def test_a_processor_gets_bf16_only_where_it_is_clearly_faster(monkeypatch, bf16_seconds, chosen):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     seconds = {torch.float32: 1, torch.bfloat16: bf16_seconds}
     monkeypatch.setattr(timeit, "repeat", lambda work, **_: [seconds[work().dtype]])
-    hardware.choose_hardware.cache_clear()
-    try:
-        assert hardware.choose_hardware().bf16 == chosen
-    finally:
-        hardware.choose_hardware.cache_clear()
+    assert hardware.processor.__wrapped__().bf16 == chosen
 
 
 def test_a_rare_class_is_among_the_first_images_that_the_head_is_fitted_on():

@@ -127,6 +127,7 @@ def history_tables(model: ModelInfo) -> list[Table]:
         remarks = {
             "served": is_served,
             "clearly worse": not is_served and v.comparison and v.comparison.clearly_worse,
+            "a faster form is being prepared": v.preparing,
             "to be erased": v.to_erase,
             "learned from removed photos": v.learned_from_removed and not v.to_erase,
         }

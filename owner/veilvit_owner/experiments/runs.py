@@ -103,8 +103,8 @@ class Runs:
 
     def count_right(self, network: TileNetwork, examples: Examples, size: int | None = None) -> int:
         right = 0
-        for images in pieces(np.arange(len(examples.labels)), self.hardware.query_batch):
-            found = network.logits(examples.tiles[images], self.hardware, None, size).argmax(axis=1)
+        for images in pieces(np.arange(len(examples.labels)), self.hardware.batch):
+            found = network.logits(examples.tiles[images], self.hardware, size).argmax(axis=1)
             right += int(np.sum(found == examples.labels[images]))
             self.reporter.progress("Testing", (images[-1] + 1) / len(examples.labels))
         return right

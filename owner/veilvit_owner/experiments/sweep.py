@@ -5,8 +5,11 @@ import statistics
 import timeit
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from veilvit_owner.audit.attacks import QUICK
 from veilvit_owner.audit.run import audit
@@ -17,7 +20,6 @@ from veilvit_owner.experiments.runs import Runs, Trained
 from veilvit_owner.options import Options
 from veilvit_owner.workflow.recipes import choose_recipe, thesis_recipe
 from veilvit_shared.cipher.tiling import Tiling
-from veilvit_shared.nn.int8 import quantise, with_int8
 from veilvit_shared.protocol.backbones import SwinGeometry, VitGeometry
 
 # Validation accuracy and hours, for Swin-B from scratch on ten Food-101 classes.
@@ -120,12 +122,10 @@ def _restored(runs: Runs, source: Path, photos: Photos, options: Options) -> flo
 
 
 def _query_ms(runs: Runs, model: Trained, photos: Photos) -> float:
-    """The median for a lone image, in int8 where a server on this machine would try it."""
-    with runs.examples(model.keys, photos.train[:2]) as examples:
-        sample = examples.calibration_sample()
-    layers = quantise(model.network, sample) if runs.hardware.int8 else {}
-    network = with_int8(model.network, layers)
-    times = timeit.repeat(lambda: network.logits(sample[:1], runs.hardware), number=1, repeat=11)
+    """The median for a lone image, in torch."""
+    with runs.examples(model.keys, photos.train[:1]) as examples:
+        query = partial(model.network.logits, examples.tiles[np.arange(1)], runs.hardware)
+    times = timeit.repeat(query, number=1, repeat=11)
     return round(1000 * statistics.median(times), 1)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from concurrent.futures import Future
 from importlib.metadata import version
 from typing import Annotated, Any, NamedTuple
 
@@ -10,6 +11,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from numpy.typing import NDArray
 from sqlalchemy import text
+from starlette.requests import ClientDisconnect
 
 from veilvit_server.api.dependencies import Name, OwnCatalogue, TheEngine
 from veilvit_server.api.monitoring import IMAGES
@@ -25,6 +27,7 @@ from veilvit_shared.errors import (
     RefusedError,
     TooLargeError,
 )
+from veilvit_shared.nn.network import Logits
 from veilvit_shared.protocol import inference
 from veilvit_shared.protocol.messages import NetworkSpec, Serving
 
@@ -143,12 +146,26 @@ async def infer(asked: Permitted, request: Request, engine: TheEngine) -> Respon
         query, tiles = await run_in_threadpool(_read, model, spec, body, json_length)
     servable = Servable(served.file, served.int8_file, spec, Serving(**served.serving))
     with request.app.state.files.opening(served.file, served.int8_file):
-        if not engine.models.peek(servable):  # here, so that it holds up no other model's queries
-            await asyncio.to_thread(engine.models.get, servable)
-        logits = await asyncio.wrap_future(engine.submit(servable, tiles))
+        if isinstance(runner := engine.models.get(servable), Future):
+            runner = await asyncio.shield(asyncio.wrap_future(runner))  # others may wait for it too
+    logits = await _unless_gone(request, engine.submit(model.owner_id, runner, tiles))
     IMAGES.inc(len(logits))
     body, headers = inference.encode_answer(model.name, served.number, query, logits)
     return Response(body, headers=headers)
+
+
+async def _unless_gone(request: Request, answer: Future[Logits]) -> Logits:
+    """Once the body is read, the only message that can come is that the caller has gone."""
+    gone = asyncio.ensure_future(request.receive())
+    answered = asyncio.wrap_future(answer)
+    try:
+        await asyncio.wait((gone, answered), return_when=asyncio.FIRST_COMPLETED)
+        if not answered.done():
+            raise ClientDisconnect
+        return answered.result()
+    finally:
+        gone.cancel()
+        answered.cancel()
 
 
 def _read(

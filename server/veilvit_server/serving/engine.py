@@ -1,11 +1,11 @@
-"""Answers queries on a few threads, in batches of whatever is waiting.
+"""Answers queries on a few threads, with the time shared equally among the owners who wait.
 
-A lone query gets every core. Under load each lane takes its own share of the cores instead,
-which wastes no time on keeping them in step.
+A lone query gets every core. Under load each lane takes a core of its own instead, which wastes no
+time on keeping them in step.
 """
 
-import math
 import threading
+import time
 from collections import deque
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -15,18 +15,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from veilvit_server.serving.loaded_models import LoadedModels, Servable
+from veilvit_server.serving.loaded_models import LoadedModels
+from veilvit_server.serving.runner import Runner
 from veilvit_server.settings import MIB, Settings
 from veilvit_server.store.storage import Storage
+from veilvit_shared.errors import BusyError
 from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.nn.network import Logits
 
-_MOST_LANES = 4  # more would queue for the interpreter's lock
+_PACE_WEIGHT = 0.2  # of the latest batch, in the running mean
 
 
 @dataclass(eq=False)
 class _Query:
-    model: Servable
+    runner: Runner
     tiles: NDArray[np.uint8]
     rows: dict[int, Logits] = field(default_factory=dict)
     answer: Future[Logits] = field(default_factory=Future)
@@ -35,33 +37,57 @@ class _Query:
 _Image = tuple[_Query, int]
 
 
+@dataclass
+class _Queue:
+    """One owner's."""
+
+    images: deque[_Image] = field(default_factory=deque)
+    pace: float = 0  # the seconds of all lanes that an image takes
+    used: float = 0  # such seconds so far; whoever has used least goes next
+
+
 class Engine:
     def __init__(self, storage: Storage, settings: Settings) -> None:
-        self.hardware = choose_hardware(settings.precision)
-        self.models = LoadedModels(storage, self.hardware, settings.model_memory_mb * MIB)
-        self._cores = torch.get_num_threads()
-        self._lanes = 1 if self.hardware.device.type == "cuda" else min(self._cores, _MOST_LANES)
-        self._free_lanes = self._lanes
-        self._waiting: deque[_Image] = deque()
+        self.hardware, self._longest_wait = (
+            choose_hardware(settings.precision),
+            settings.queue_seconds,
+        )
+        self._lanes = 1 if self.hardware.is_gpu else torch.get_num_threads()
+        self._batch = self.hardware.batch if self.hardware.is_gpu else 1
+        self.models = LoadedModels(
+            storage, self.hardware, self._lanes, settings.model_memory_mb * MIB
+        )
+        self._queues: dict[str, _Queue] = {}
+        self._waiting: dict[str, _Queue] = {}  # those that hold images
+        self._running, self._turn = 0, 0.0
         self._changed = threading.Condition()
         self._closed = False
         self._threads = [
-            threading.Thread(target=self._work, args=[lane == 0], daemon=True)
-            for lane in range(self._lanes)
+            threading.Thread(target=self._work, daemon=True) for _ in range(self._lanes)
         ]
         for thread in self._threads:
             thread.start()
 
     @property
     def waiting_images(self) -> int:
-        return len(self._waiting)
-
-    def submit(self, model: Servable, tiles: NDArray[np.uint8]) -> Future[Logits]:
-        """The gate bounds how much can wait."""
-        query = _Query(model, tiles)
         with self._changed:
-            self._waiting.extend((query, row) for row in range(len(tiles)))
-            self._changed.notify_all()
+            return sum(len(queue.images) for queue in self._waiting.values())
+
+    def check_room(self, owner: str) -> None:
+        """An owner whose next query would wait too long is refused."""
+        queue = self._waiting.get(owner)
+        if queue and len(queue.images) * queue.pace * len(self._waiting) > self._longest_wait:
+            raise BusyError("The server has too many queries waiting.", "Try again shortly.")
+
+    def submit(self, owner: str, runner: Runner, tiles: NDArray[np.uint8]) -> Future[Logits]:
+        """Cancel the answer, and the images that still wait are dropped."""
+        query = _Query(runner, tiles)
+        with self._changed:
+            self.check_room(owner)
+            queue = self._waiting[owner] = self._queues.setdefault(owner, _Queue())
+            queue.used = max(queue.used, self._turn)  # idle time is not saved up
+            queue.images.extend((query, row) for row in range(len(tiles)))
+            self._changed.notify(len(tiles))
         return query.answer
 
     def close(self) -> None:
@@ -71,52 +97,53 @@ class Engine:
         for thread in self._threads:
             thread.join()
 
-    def _work(self, first: bool) -> None:
-        def has_work() -> bool:
-            # Only the first lane starts alone. OpenMP is slow to wake when two hold every core.
-            called = first or self._free_lanes < self._lanes
-            return bool(self._waiting and self._free_lanes and called)
+    def _work(self) -> None:
+        while self._take_a_turn():
+            pass
 
-        threads = torch.get_num_threads()
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._closed or has_work())
-                if self._closed:
-                    return
-                batch = self._take_batch()
-                alone = not self._waiting and self._free_lanes == self._lanes
-                lanes = self._lanes if alone else 1
-                self._free_lanes -= lanes
-                self._changed.notify_all()
-            if threads != (wanted := self._cores * lanes // self._lanes):
-                torch.set_num_threads(threads := wanted)  # for this thread alone
-            try:
-                self._answer(batch)
-            finally:
-                with self._changed:
-                    self._free_lanes += lanes
-                    self._changed.notify_all()
+    def _take_a_turn(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._waiting)
+            if self._closed:
+                return False
+            owner, queue = min(self._waiting.items(), key=lambda item: item[1].used)
+            batch = self._take_batch(queue.images)
+            if not queue.images:
+                del self._waiting[owner]
+            if not batch:
+                return True
+            alone = not (self._waiting or self._running)
+            self._running, self._turn = self._running + 1, queue.used
+            queue.used += len(batch) * queue.pace
+        started = time.monotonic()
+        _answer(batch, alone)
+        pace = (time.monotonic() - started) / len(batch) / (1 if alone else self._lanes)
+        with self._changed:
+            self._running -= 1
+            queue.pace += (_PACE_WEIGHT if queue.pace else 1) * (pace - queue.pace)
+        return True
 
-    def _take_batch(self) -> list[_Image]:
-        """The oldest image and the next ones for its model, leaving other lanes their share."""
-        most = min(self.hardware.query_batch, math.ceil(len(self._waiting) / self._lanes))
-        batch = [self._waiting.popleft()]
-        file = batch[0][0].model.file
-        while len(batch) < most and self._waiting[0][0].model.file == file:
-            batch.append(self._waiting.popleft())
+    def _take_batch(self, images: deque[_Image]) -> list[_Image]:
+        """The oldest image that is still wanted, and the next ones for its model."""
+        batch: list[_Image] = []
+        while images and len(batch) < self._batch:
+            if batch and images[0][0].runner is not batch[0][0].runner:
+                break
+            if not (image := images.popleft())[0].answer.done():
+                batch.append(image)
         return batch
 
-    def _answer(self, batch: list[_Image]) -> None:
-        try:
-            runner = self.models.get(batch[0][0].model)
-            logits = runner(np.stack([query.tiles[row] for query, row in batch]))
-        except Exception as error:
-            for query, _ in batch:
-                with suppress(InvalidStateError):
-                    query.answer.set_exception(error)
-            return
-        for (query, row), scores in zip(batch, logits, strict=True):
-            query.rows[row] = scores
-            if len(query.rows) == len(query.tiles):
-                with suppress(InvalidStateError):  # another lane was first, or the client has gone
-                    query.answer.set_result(np.stack([query.rows[n] for n in sorted(query.rows)]))
+
+def _answer(batch: list[_Image], alone: bool) -> None:
+    try:
+        logits = batch[0][0].runner(np.stack([query.tiles[row] for query, row in batch]), alone)
+    except Exception as error:
+        for query, _ in batch:
+            with suppress(InvalidStateError):
+                query.answer.set_exception(error)
+        return
+    for (query, row), scores in zip(batch, logits, strict=True):
+        query.rows[row] = scores
+        if len(query.rows) == len(query.tiles):
+            with suppress(InvalidStateError):  # another lane was first, or the client has gone
+                query.answer.set_result(np.stack([query.rows[n] for n in sorted(query.rows)]))

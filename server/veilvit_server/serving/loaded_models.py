@@ -2,7 +2,8 @@
 
 import threading
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 from safetensors.torch import load_file
@@ -12,10 +13,12 @@ from veilvit_server.serving.runner import Runner
 from veilvit_server.store.database import Database
 from veilvit_server.store.storage import Storage
 from veilvit_server.store.tables import Version
-from veilvit_shared.nn.architectures import build_network, weights_bytes
+from veilvit_shared.nn.architectures import weights_bytes
 from veilvit_shared.nn.hardware import Hardware
 from veilvit_shared.nn.network import Weights
 from veilvit_shared.protocol.messages import NetworkSpec, Serving
+
+_LOADS_AT_A_TIME = 8  # most of them wait for the storage, and must not hold up the others
 
 
 class Servable(NamedTuple):
@@ -25,37 +28,49 @@ class Servable(NamedTuple):
     serving: Serving
 
 
+class _Loaded(NamedTuple):
+    model: Servable
+    runner: Runner
+    size: int
+
+
 def load_weights(storage: Storage, file: str) -> Weights:
     with storage.local(file) as path:
-        # A copy, since a mapped file would keep its disk space after it is deleted.
-        return {name: tensor.clone() for name, tensor in load_file(path).items()}
+        return _copied(path)
+
+
+def _copied(path: Path) -> Weights:
+    """A mapped file would keep its disk space after it is deleted."""
+    return {name: tensor.clone() for name, tensor in load_file(path).items()}
 
 
 class LoadedModels:
-    def __init__(self, storage: Storage, hardware: Hardware, budget: int) -> None:
-        self._storage, self._hardware, self._budget = storage, hardware, budget
-        self._loaded: OrderedDict[str, tuple[Runner, int]] = OrderedDict()
-        self._lock, self._loading = threading.RLock(), threading.Lock()
+    def __init__(self, storage: Storage, hardware: Hardware, lanes: int, budget: int) -> None:
+        self._storage, self._hardware, self._lanes, self._budget = storage, hardware, lanes, budget
+        self._loaded: OrderedDict[str, _Loaded] = OrderedDict()
+        self._loading: dict[Servable, Future[Runner]] = {}
+        self._loaders = ThreadPoolExecutor(_LOADS_AT_A_TIME)
+        self._lock, self._compiling = threading.RLock(), threading.Lock()
 
     @property
     def size(self) -> int:
-        """In bytes. A model counts at least at its fp32 size, which it needs while it loads."""
+        """In bytes."""
         with self._lock:
-            return sum(size for _, size in self._loaded.values())
+            return sum(each.size for each in self._loaded.values())
 
-    def peek(self, model: Servable) -> Runner | None:
+    def get(self, model: Servable) -> Runner | Future[Runner]:
+        """It never waits. While a version's faster form loads, its earlier one answers."""
         with self._lock:
-            if model.file not in self._loaded:
-                return None
-            self._loaded.move_to_end(model.file)
-            return self._loaded[model.file][0]
-
-    def get(self, model: Servable) -> Runner:
-        if runner := self.peek(model):
-            return runner
-        with self._loading, ThreadPoolExecutor(1) as loader:
-            # Its OpenMP threads end with it. Left idle, they would slow the engine's.
-            return self.peek(model) or loader.submit(self._load, model).result()
+            if loaded := self._loaded.get(model.file):
+                self._loaded.move_to_end(model.file)
+                if model.serving in (
+                    loaded.model.serving,
+                    Serving(set_size=model.serving.set_size),
+                ):
+                    return loaded.runner
+            if model not in self._loading:
+                self._loading[model] = self._loaders.submit(self._load, model)
+            return loaded.runner if loaded else self._loading[model]
 
     def drop_removed(self, database: Database) -> None:
         with database.reading() as session:
@@ -65,16 +80,22 @@ class LoadedModels:
                 del self._loaded[file]
 
     def _load(self, model: Servable) -> Runner:
-        size = weights_bytes(model.spec)
-        if model.serving.precision == "fp32" != model.serving.fastest:
-            size += size // 2  # at most, for the glances' own weights
-        with self._lock:
-            while self._loaded and size + self.size > self._budget:
-                self._loaded.popitem(last=False)
-        network = build_network(model.spec, load_weights(self._storage, model.file))
-        usable = self._hardware.int8 and model.int8_file
-        int8 = load_weights(self._storage, usable) if usable else {}
-        runner = Runner(network, int8, model.serving, self._hardware)
-        with self._lock:
-            self._loaded[model.file] = runner, size
-        return runner
+        usable = self._hardware.int8 and "int8" in model.serving.precision and model.int8_file
+        # A processor holds the graph's own weights, and a packed copy for each number of lanes.
+        copies = 1 if usable or self._hardware.is_gpu else 1 + min(self._lanes, 2)
+        size = copies * weights_bytes(model.spec)
+        try:
+            int8 = load_weights(self._storage, usable) if usable else {}
+            with self._storage.local(model.file) as path, self._compiling:
+                with self._lock:
+                    while self._loaded and size + self.size > self._budget:
+                        self._loaded.popitem(last=False)
+                runner = Runner(
+                    model.spec, _copied(path), int8, model.serving, self._hardware, self._lanes
+                )
+                with self._lock:
+                    self._loaded[model.file] = _Loaded(model, runner, size)
+            return runner
+        finally:
+            with self._lock:
+                del self._loading[model]

@@ -170,16 +170,14 @@ class JobQueue:
         self,
         lease: Lease,
         weights: Path,
-        int8: Path | None,
         progress: messages.Progress,
         serving: messages.Serving,
         images: int,
         comparison: messages.Comparison | None = None,
     ) -> None:
         """Add a version, serve it unless it is clearly worse, and finish the job, in one step."""
-        sources = {self._reserve(lease, path): path for path in (weights, int8) if path}
-        file, int8_file, *_ = *sources, None
-        with self._files.keeping(sources) as session:
+        file = self._reserve(lease, weights)
+        with self._files.keeping({file: weights}) as session:
             job = _held(session, lease)
             model = session.get_one(Model, lease.model_id)
             model.last_version += 1
@@ -191,7 +189,7 @@ class JobQueue:
                 model_id=model.id,
                 number=model.last_version,
                 file=file,
-                int8_file=int8_file,
+                prepare_after=None if self._settings.precision == "fp32" else 0,
                 images=images,
                 revision=model.revision,
                 classes=lease.network.classes,
@@ -203,7 +201,7 @@ class JobQueue:
             if comparison and comparison.clearly_worse:
                 outcome = f"Kept as version {version.number}, but not served: it is clearly worse"
             else:
-                outcome = f"Published as version {version.number} ({serving})"
+                outcome = f"Published as version {version.number}"
                 serve(session, model, version)
             job.progress = progress.model_dump()
             end_job(session, job, "succeeded", outcome)

@@ -1,6 +1,8 @@
 """Shards of encrypted images: checked as they arrive, edited, and joined for training."""
 
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -8,8 +10,14 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
+from veilvit_server.store.storage import Storage
 from veilvit_shared.errors import RefusedError
-from veilvit_shared.protocol.messages import MAX_CLASSES, MAX_SHARD_IMAGES, NetworkSpec
+from veilvit_shared.protocol.messages import (
+    MAX_CLASSES,
+    MAX_SHARD_IMAGES,
+    NetworkSpec,
+    Split,
+)
 from veilvit_shared.training.examples import Examples, RowFile
 
 
@@ -56,11 +64,23 @@ def edited(shard: bytes, checksum: str, labels: list[int | None]) -> bytes:
     return save({"tiles": tiles[rows], "labels": kept}, {"source": checksum})
 
 
-def join(shards: Iterable[bytes], file: IO[bytes], spec: NetworkSpec) -> Examples:
-    labels = []
-    for shard in shards:
-        tensors = load(shard)
-        file.write(tensors["tiles"].data)
-        labels.append(tensors["labels"])
-    file.flush()
-    return Examples(RowFile(file, (spec.tiles, spec.values), np.uint8), np.concatenate(labels))
+@contextmanager
+def joined(
+    storage: Storage, files: dict[Split, list[str]], spec: NetworkSpec
+) -> Iterator[tuple[Examples, Examples]]:
+    """The training and the validation examples, in scratch space."""
+
+    def join(split: Split, file: IO[bytes]) -> Examples:
+        labels = []
+        for name in files[split]:
+            tensors = load(b"".join(storage.read(name)))
+            file.write(tensors["tiles"].data)
+            labels.append(tensors["labels"])
+        file.flush()
+        return Examples(RowFile(file, (spec.tiles, spec.values), np.uint8), np.concatenate(labels))
+
+    with (
+        tempfile.TemporaryFile(dir=storage.scratch) as train,
+        tempfile.TemporaryFile(dir=storage.scratch) as validation,
+    ):
+        yield join("train", train), join("validation", validation)

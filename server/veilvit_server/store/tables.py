@@ -111,6 +111,11 @@ class Version(Row):
     comparison: Mapped[dict[str, Any] | None] = mapped_column(JSON)
     learned_from_removed: Mapped[bool] = mapped_column(default=False)
     to_erase: Mapped[bool] = mapped_column(default=False)
+    prepare_after: Mapped[float | None]  # when a trainer may next try a faster precision for it
+
+    @property
+    def preparing(self) -> bool:
+        return self.prepare_after is not None
 
 
 class Job(Row):

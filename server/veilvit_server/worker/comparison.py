@@ -5,12 +5,12 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from veilvit_server.worker.calibration import validation_logits
 from veilvit_shared.nn.hardware import Hardware
 from veilvit_shared.nn.network import TileNetwork
 from veilvit_shared.protocol.messages import Comparison
-from veilvit_shared.training.examples import Examples, pieces
+from veilvit_shared.training.examples import Examples
 
-_MOST_IMAGES = 2000
 _SIGNIFICANCE = 0.05
 _LEAST_LOSS = 0.01
 
@@ -20,13 +20,8 @@ Right = NDArray[np.bool_]
 def right_answers(
     network: TileNetwork, set_size: int | None, validation: Examples, hardware: Hardware
 ) -> Right:
-    images = np.arange(len(validation.labels))[:_MOST_IMAGES]
-    network.to(hardware.device)
-    logits = [
-        network.logits(validation.tiles[piece], hardware, set_size=set_size)
-        for piece in pieces(images, hardware.query_batch)
-    ]
-    return np.concatenate(logits).argmax(axis=1) == validation.labels[images]
+    logits = validation_logits(network, set_size, validation, hardware)
+    return logits.argmax(axis=1) == validation.labels[: len(logits)]
 
 
 def compare(version: int, served: Right, new: Right) -> Comparison:

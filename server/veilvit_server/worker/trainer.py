@@ -3,10 +3,9 @@
 import errno
 import logging
 import re
-import tempfile
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import NoReturn, Self
 
 import torch
@@ -14,7 +13,6 @@ from obstore.exceptions import BaseError as BucketError
 from safetensors.torch import save_file
 from sqlalchemy.exc import OperationalError
 
-from veilvit_server.serving.fast_path import calibrate_and_choose
 from veilvit_server.serving.loaded_models import load_weights
 from veilvit_server.settings import Settings
 from veilvit_server.store import shards
@@ -22,13 +20,14 @@ from veilvit_server.store.database import Database
 from veilvit_server.store.files import Files, missing_files
 from veilvit_server.store.jobs import JobQueue, Lease, LeaseLostError
 from veilvit_server.store.storage import Storage
+from veilvit_server.worker.calibration import calibrate
 from veilvit_server.worker.comparison import compare, right_answers
+from veilvit_server.worker.preparation import prepare_next
 from veilvit_shared.errors import NotFoundError, RevisionError, TrainingError
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import choose_hardware
-from veilvit_shared.nn.int8 import quantise
 from veilvit_shared.nn.network import TileNetwork, Weights
-from veilvit_shared.protocol.messages import SPLITS, Comparison, Progress, Serving
+from veilvit_shared.protocol.messages import Comparison, Progress, Serving
 from veilvit_shared.training.distributed import ProcessGroup
 from veilvit_shared.training.examples import Examples
 from veilvit_shared.training.loop import Callback, FineTuning, StoppedError
@@ -43,7 +42,7 @@ _log = logging.getLogger("veilvit.trainer")
 class Trainer:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._group = settings, ProcessGroup.join()
-        files = Files(Database(settings), settings)
+        self._files = files = Files(Database(settings), settings)
         self._queue, self._storage = JobQueue(files, settings), files.storage
         self._hardware = choose_hardware(settings.precision)
 
@@ -61,6 +60,8 @@ class Trainer:
         if self._group.is_main:
             processes = f" × {self._group.world_size}" if self._group.world_size > 1 else ""
             try:
+                while prepare_next(self._files, self._hardware):
+                    pass
                 lease = self._queue.claim(f"{self._hardware}{processes}")
             except OperationalError as error:
                 _log.warning("Can't reach the database: %s", error.orig)
@@ -99,46 +100,23 @@ class Trainer:
 
     def _train(self, lease: Lease, callback: "_JobCallback") -> None:
         storage, hardware = self._storage, self._hardware
-        with ExitStack() as files:
-            train, validation = (
-                shards.join(
-                    (b"".join(storage.read(name)) for name in lease.shard_files[split]),
-                    files.enter_context(tempfile.TemporaryFile(dir=storage.scratch)),
-                    lease.network,
-                )
-                for split in SPLITS
-            )
-            network = build_network(lease.network)
+        with shards.joined(storage, lease.shard_files, lease.network) as (train, validation):
+            network, recipe = build_network(lease.network), lease.request.recipe
             # Classes may have been added since the upload.
             network.take(load_weights(storage, lease.base_file) | network.blank_head())
-            recipe = lease.request.recipe
-            sample = train.calibration_sample()
-            stem = quantise(network, sample, recipe.frozen_blocks) if hardware.int8 else {}
             progress = FineTuning(
-                network, train, validation, recipe, hardware, callback, self._group, stem
+                network, train, validation, recipe, hardware, callback, self._group
             ).run()
             if not self._group.is_main:
                 return
-            int8 = quantise(network, sample, done=stem) if hardware.int8 else {}
-            serving = calibrate_and_choose(
-                network,
-                int8,
-                train,
-                validation,
-                hardware,
-                recipe.tile_keep,
-                network.set_size(recipe),
-            )
+            set_size = calibrate(network, network.set_size(recipe), validation, hardware)
+            serving = Serving(set_size=set_size)
             _rule_out_empty_classes(network, train, validation)
             comparison = self._compare(lease, network, serving, validation)
-        if "int8" not in serving.fastest:
-            int8 = {}
-        with storage.scratch_file() as path, storage.scratch_file() as int8_path:
+        with storage.scratch_file() as path:
             save_file(network.state_dict(), path)
-            save_file(int8, int8_path)
             images = len(train.labels) + len(validation.labels)
-            files_made = (path, int8_path if int8 else None)
-            self._queue.publish(lease, *files_made, progress, serving, images, comparison)
+            self._queue.publish(lease, path, progress, serving, images, comparison)
 
     def _compare(
         self, lease: Lease, network: TileNetwork, serving: Serving, validation: Examples

@@ -14,13 +14,17 @@ Precision = Literal["auto", "fp32", "bf16"]
 class Hardware:
     device: torch.device
     bf16: bool
-    int8: bool = False  # whether work that needs no gradients may use it
+    int8: bool = False  # whether answers may use it
     exact: bool = False  # fp32 was asked for, so answers take no short cut
 
     @property
-    def query_batch(self) -> int:
-        """Larger batches fall out of a processor's cache, and only add to the wait."""
-        return 64 if self.device.type == "cuda" else 4
+    def is_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def batch(self) -> int:
+        """How many images to classify at a time. More would fall out of a processor's cache."""
+        return 64 if self.is_gpu else 4
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
@@ -36,9 +40,15 @@ def choose_hardware(precision: Precision = "auto") -> Hardware:
         return Hardware(device, precision == "bf16", exact=precision == "fp32")
     if device.type == "cuda":
         return Hardware(device, torch.cuda.is_bf16_supported(including_emulation=False))
+    return processor()
+
+
+@functools.cache
+def processor() -> Hardware:
     # bf16 is several times faster than fp32 on some processors and far slower on others.
     bf16 = 1.3 * _matmul_seconds(torch.bfloat16) < _matmul_seconds(torch.float32)
-    return Hardware(device, bf16, int8=torch.backends.cpu.get_cpu_capability().startswith("AVX"))
+    int8 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return Hardware(torch.device("cpu"), bf16, int8)
 
 
 def _matmul_seconds(dtype: torch.dtype) -> float:

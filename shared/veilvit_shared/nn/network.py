@@ -15,6 +15,7 @@ from veilvit_shared.nn.hardware import Hardware
 from veilvit_shared.protocol.messages import NetworkSpec, Recipe
 
 Weights = dict[str, Tensor]
+Features = NDArray[np.float32]  # (images, width): what the head reads
 Logits = NDArray[np.float32]
 
 
@@ -26,13 +27,6 @@ def scale(tiles: Tensor) -> Tensor:
 def tiles_at(tiles: NDArray[np.uint8], places: NDArray[np.intp] | None = None) -> NDArray[np.uint8]:
     """All the tiles, or those at `places` (images, some tiles)."""
     return tiles if places is None else tiles[np.arange(len(tiles))[:, None], places]
-
-
-def as_input(
-    tiles: NDArray[np.uint8], places: NDArray[np.intp] | None, device: torch.device
-) -> tuple[Tensor, Tensor | None]:
-    some = torch.tensor(tiles_at(tiles, places), device=device)
-    return some, None if places is None else torch.tensor(places, device=device)
 
 
 def in_sets(tiles: NDArray[np.uint8], size: int | None) -> NDArray[np.uint8]:
@@ -117,17 +111,12 @@ class TileNetwork(nn.Module, ABC):
         self.load_state_dict(weights, assign=True)
 
     def logits(
-        self,
-        tiles: NDArray[np.uint8],
-        hardware: Hardware,
-        places: NDArray[np.intp] | None = None,
-        set_size: int | None = None,
+        self, tiles: NDArray[np.uint8], hardware: Hardware, set_size: int | None = None
     ) -> Logits:
-        """From the tiles at `places` (images, some tiles), or else as a mean over `in_sets`."""
-        sets = tiles if places is not None else in_sets(tiles, set_size)
+        """As a mean over `in_sets`."""
+        sets = torch.tensor(in_sets(tiles, set_size), device=hardware.device)
         with torch.inference_mode():
             with hardware.autocast():
-                some, at = as_input(sets, places, hardware.device)
-                features = self.features(scale(some), at)
+                features = self.features(scale(sets))
             features = features.float().unflatten(0, (len(tiles), -1)).mean(dim=1)
             return self.head(features).cpu().numpy()  # bf16 would round classes to a tie

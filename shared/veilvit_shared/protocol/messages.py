@@ -183,31 +183,17 @@ class JobInfo(Message):
     events: list[JobEvent] = Field(max_length=MAX_EVENTS)
 
 
-class Glance(Message):
-    """A quicker first look at a query. It is the answer if its top class leads clearly."""
-
-    tiles: int = Field(ge=1)
-    precision: ServedPrecision
-    least_lead: float  # over the second class, in logits
-    answered: Share  # of all validation images
-
-
 class Serving(Message):
-    """How a version is run, and how that compared with the whole fp32 model on validation."""
+    """How a version is run, and how that compared with fp32 on validation."""
 
-    precision: ServedPrecision = "fp32"
-    glances: list[Glance] = Field(default=[], max_length=2)  # in turn, all in one precision
+    precision: ServedPrecision = "fp32"  # on a processor
+    gpu_precision: Literal["fp32", "bf16"] = "fp32"
     agreement: Share = 1
     set_size: int | None = Field(default=None, ge=1)  # if not all tiles are read at once
 
-    @property
-    def fastest(self) -> ServedPrecision:
-        return self.glances[0].precision if self.glances else self.precision
-
     def __str__(self) -> str:
-        glances = ("", " with a glance", " with two glances")[len(self.glances)]
-        glances += f" in {self.fastest}" * (self.fastest != self.precision)
-        return self.precision + glances + f", {self.set_size} tiles at a time" * bool(self.set_size)
+        on_gpu = f" or {self.gpu_precision} on a GPU" * (self.gpu_precision != "fp32")
+        return self.precision + on_gpu + f", {self.set_size} tiles at a time" * bool(self.set_size)
 
 
 class Comparison(Message):
@@ -226,6 +212,7 @@ class VersionInfo(Message):
     classes: int = Field(ge=2, le=MAX_CLASSES)
     validation_accuracy: Share | None
     serving: Serving
+    preparing: bool = False  # it answers in fp32 until a faster precision has been tried
     comparison: Comparison | None
     learned_from_removed: bool  # it was trained on photos that the model no longer holds
     to_erase: bool  # as soon as a version without this mark is served

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Indices = NDArray[np.intp]
 Tiles = NDArray[np.uint8]  # (images, tiles, values)
-_CALIBRATION_IMAGES = 12
 
 
 class TileSource(Protocol):
@@ -22,10 +21,6 @@ class TileSource(Protocol):
 class Examples(NamedTuple):
     tiles: TileSource
     labels: NDArray[np.int64]
-
-    def calibration_sample(self) -> Tiles:
-        """A few images of as many classes as can be, for `quantise`."""
-        return self.tiles[class_by_class(self.labels)[:_CALIBRATION_IMAGES]]
 
 
 def pieces(images: Indices, most: int) -> Iterator[Indices]:

@@ -21,8 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from veilvit_shared.errors import TrainingError
 from veilvit_shared.nn.cuda_graphs import Graphed
 from veilvit_shared.nn.hardware import Hardware
-from veilvit_shared.nn.int8 import with_int8
-from veilvit_shared.nn.network import TileNetwork, Weights, as_input, in_sets, scale, tiles_at
+from veilvit_shared.nn.network import TileNetwork, Weights, in_sets, scale, tiles_at
 from veilvit_shared.protocol.messages import EpochResult, Progress, Recipe
 from veilvit_shared.training.closed_form import calibrating_scale, ridge
 from veilvit_shared.training.distributed import ProcessGroup
@@ -67,17 +66,15 @@ class FineTuning:
     hardware: Hardware
     callback: Callback = field(default_factory=Callback)
     group: ProcessGroup = field(default_factory=ProcessGroup)
-    int8: Weights | None = None  # in which the frozen layers then run
 
     def __post_init__(self) -> None:
         self.network.to(self.hardware.device)
-        self._stem = with_int8(self.network, self.int8) if self.int8 else None
         self._labels = torch.tensor(self.train.labels, device=self.hardware.device)
         self._batches = math.ceil(len(self._labels) / self.recipe.batch_size)
         self._steps = self.recipe.epochs * self._batches
         self._optimiser = Optimiser(self.network, self.recipe, self._steps)
         # A larger batch is taken in pieces, so that no recipe can ask for unbounded memory.
-        self._piece = 64 if self.hardware.device.type == "cuda" else 16
+        self._piece = 64 if self.hardware.is_gpu else 16
         self._step, self._epoch_loss = 0, 0.0
         self._history: list[EpochResult] = []
         self._best: Weights = {}
@@ -90,7 +87,7 @@ class FineTuning:
         elif self.recipe.head_start == "random":
             head, seeded = self.network.head.weight, torch.Generator().manual_seed(self.recipe.seed)
             head.data.copy_(0.02 * torch.randn(head.shape, generator=seeded))  # as timm starts one
-        model: nn.Module = _Classifier(self.network, self._tokens)
+        model: nn.Module = _Classifier(self.network)
         if self.group.world_size > 1:
             model = DistributedDataParallel(model)
         self._backward = self._backward_pass(model)
@@ -163,7 +160,7 @@ class FineTuning:
         labels = torch.tensor(self.validation.labels, device=self.hardware.device)
         mine = np.arange(len(labels))[self.group.rank :: self.group.world_size]
         loss = right = 0.0
-        for images in pieces(mine, self.hardware.query_batch):
+        for images in pieces(mine, self.hardware.batch):
             with self.hardware.autocast():
                 features = self._features(network, self.validation.tiles[images])
                 logits = network.head(features).float()
@@ -207,14 +204,13 @@ class FineTuning:
 
     def _features(self, network: TileNetwork, tiles: Tiles, some: Indices | None = None) -> Tensor:
         """(images, tiles, values) to (images, width), as for a query or from `some` places."""
-        sets = tiles if some is not None else in_sets(tiles, network.set_size(self.recipe))
-        tokens = self._tokens(network, *as_input(sets, some, self.hardware.device))
-        return tokens.unflatten(0, (len(tiles), -1)).mean(dim=(1, 2))
-
-    def _tokens(self, network: TileNetwork, tiles: Tensor, places: Tensor | None) -> Tensor:
-        stem, frozen = self._stem or network, self.recipe.frozen_blocks
-        tokens = stem.run(stem.embed(scale(tiles), places), stop=frozen)
-        return network.pooled_tokens(network.run(tokens, start=frozen))
+        given = (
+            [in_sets(tiles, network.set_size(self.recipe))]
+            if some is None
+            else [tiles_at(tiles, some), some]
+        )
+        sets, *places = (torch.tensor(each, device=self.hardware.device) for each in given)
+        return network.features(scale(sets), *places).unflatten(0, (len(tiles), -1)).mean(dim=1)
 
     def _places(self, images: Indices, random: np.random.Generator) -> Indices | None:
         """A random share of each image's tiles. That is faster, and needs no key."""
@@ -259,12 +255,14 @@ class FineTuning:
 class _Classifier(nn.Module):
     """From tiles to each token's logits, as one module for DistributedDataParallel to wrap."""
 
-    def __init__(self, network: TileNetwork, tokens: Callable[..., Tensor]) -> None:
+    def __init__(self, network: TileNetwork) -> None:
         super().__init__()
-        self.network, self._tokens = network, tokens
+        self.network = network
 
     def forward(self, gains: Tensor, tiles: Tensor, places: Tensor | None = None) -> Tensor:
-        return self.network.head(gains[:, None] * self._tokens(self.network, tiles, places)).float()
+        network = self.network
+        tokens = network.pooled_tokens(network.run(network.embed(scale(tiles), places)))
+        return network.head(gains[:, None] * tokens).float()
 
 
 def _finite(loss: float, epoch: int) -> float:
