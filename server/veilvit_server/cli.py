@@ -3,15 +3,12 @@
 import logging
 import os
 import signal
-import socket
-import ssl
 from contextlib import closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
-import uvicorn
 from pydantic import ValidationError
 
 from veilvit_server.logs import set_up_logs
@@ -22,9 +19,9 @@ from veilvit_server.store.files import Files
 from veilvit_server.worker.supervisor import stop_with_parent, supervised_trainer
 from veilvit_shared.commands import App
 from veilvit_shared.errors import InputError, VeilvitError, first_problem
+from veilvit_shared.listening import Listener
 
 app = App("Fine-tune and serve encrypted models, without ever holding a key.")
-_GRACE_SECONDS = 20
 _log = logging.getLogger("veilvit.server")
 
 _pem = partial(typer.Option, exists=True, metavar="FILE")
@@ -50,8 +47,7 @@ def serve(
     Example: veilvit-server serve --host 0.0.0.0 --tls-cert cert.pem --tls-key key.pem
     """
     settings = _start(data)
-    _check_tls(tls_cert, tls_key)
-    listener = _listen(host, port)
+    listener = Listener(host, port, tls_cert, tls_key)
     database = Database(settings)
     owners.set_up(database, settings)
     training = supervised_trainer(settings.data) if trainer else nullcontext()
@@ -60,24 +56,12 @@ def serve(
         from veilvit_server.worker.janitor import keeping_tidy
 
         api = create_app(settings, database)
-        config = uvicorn.Config(
-            api,
-            ssl_certfile=tls_cert,
-            ssl_keyfile=tls_key,
-            ws="none",
-            log_config=None,
-            access_log=False,
-            timeout_graceful_shutdown=_GRACE_SECONDS,
-        )
-        config.load()
-        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        scheme = "https" if tls_cert else "http"
-        _log.info("Serving at %s://%s, on %s", scheme, address, api.state.engine.hardware)
+        _log.info("Serving at %s, on %s", listener.url(), api.state.engine.hardware)
         if settings.owner_token_file.exists():
             _log.info("The owner token is in %s", settings.owner_token_file)
         engine = api.state.engine
         with closing(engine), keeping_tidy(api.state.files, engine.models, settings):
-            uvicorn.Server(config).run([listener])
+            listener.run(api)
 
 
 @app.command()
@@ -222,30 +206,3 @@ def _existing(data: Path | None) -> Settings:
             f"{settings.data} holds no server's data.", "Pass the --data folder that `serve` uses."
         )
     return settings
-
-
-def _check_tls(certificate: Path | None, key: Path | None) -> None:
-    if key and not certificate:
-        raise InputError("--tls-key was given without a certificate.", "Add --tls-cert.")
-    try:
-        if certificate:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, "")
-    except ssl.SSLError:
-        raise InputError(
-            "The certificate and key can't be used.",
-            "Give --tls-cert and --tls-key a matching pair, as PEM without a passphrase.",
-        ) from None
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
-        # Or a reply's body would wait 40 ms for its head to be acknowledged.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return listener
-    except OSError as error:
-        raise InputError(
-            f"Can't listen on {host}, port {port}: {error.strerror}.",
-            "Choose another --host or --port.",
-        ) from None

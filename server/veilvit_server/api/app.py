@@ -25,7 +25,7 @@ def create_app(settings: Settings, database: Database) -> FastAPI:
     app.state.settings = settings
     app.state.files = Files(database, settings)
     app.state.engine = Engine(app.state.files.storage, settings)
-    app.add_middleware(Gate, database=database, settings=settings)
+    app.add_middleware(Gate, database=database, engine=app.state.engine, settings=settings)
     app.add_middleware(monitoring.Monitor)
     for routes in (inference_routes, model_routes, file_routes, monitoring):
         app.include_router(routes.router)

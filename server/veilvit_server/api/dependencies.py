@@ -16,7 +16,7 @@ async def _catalogue(request: Request) -> Catalogue:
     if revision is not None and not re.fullmatch("[0-9]{1,10}", revision):
         raise RefusedError(f"{REVISION_HEADER} must be a whole number.")
     expected = Expected(request.headers.get(KEY_HEADER), int(revision) if revision else None)
-    return Catalogue(state.files, state.settings, request.state.token.owner_id, expected)
+    return Catalogue(state.files, state.settings, request.state.access.token.owner_id, expected)
 
 
 async def _guarded_catalogue(request: Request) -> Catalogue:

@@ -1,29 +1,27 @@
 """The Open Inference Protocol, under /v2."""
 
 import asyncio
-import re
 from concurrent.futures import Future
 from importlib.metadata import version
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from numpy.typing import NDArray
 from sqlalchemy import text
 from starlette.requests import ClientDisconnect
 
-from veilvit_server.api.dependencies import Name, OwnCatalogue, TheEngine
+from veilvit_server.api.dependencies import Name
 from veilvit_server.api.monitoring import IMAGES
 from veilvit_server.serving.loaded_models import Servable
 from veilvit_server.store.files import Files, missing_files
-from veilvit_server.store.owners import note_use
-from veilvit_server.store.tables import Model, Token, Version
-from veilvit_server.store.versions import find_version, network_of, not_trained, versions_of
+from veilvit_server.store.owners import note_use, use_is_noted
+from veilvit_server.store.tables import Model, Version
+from veilvit_server.store.versions import network_of, no_model, no_version, not_trained, versions_of
 from veilvit_shared.errors import (
     ForbiddenError,
     KeyMismatchError,
-    NotFoundError,
     RefusedError,
     TooLargeError,
 )
@@ -52,8 +50,9 @@ class Asked(NamedTuple):
     version: Version | None
 
 
-def _permitted(name: Name, request: Request, catalogue: OwnCatalogue) -> Asked:
-    token: Token = request.state.token
+def _permitted(name: str, request: Request) -> Asked:
+    """The gate has looked them up."""
+    token, model, found = request.state.access
     if token.model_name not in (None, name):
         raise ForbiddenError(
             f"This invitation is for model {token.model_name!r}, not {name!r}.", _NEW_INVITATION
@@ -63,25 +62,19 @@ def _permitted(name: Name, request: Request, catalogue: OwnCatalogue) -> Asked:
             f"This invitation's key is stale: model {name!r} was deleted or given new keys.",
             _NEW_INVITATION,
         )
-    model, found = catalogue.served(name)
-    if (number := request.path_params.get("number")) is not None:
-        if not re.fullmatch("[1-9][0-9]{0,8}", number):
-            raise NotFoundError("A version is a whole number from 1.", "The metadata lists them.")
-        with catalogue.reading(name) as (session, model):
-            found = find_version(session, model, int(number))
-    if token.model_name:
-        note_use(catalogue.files.database, token)
+    if model is None or model.name != name:
+        raise no_model(name)
+    number = request.path_params.get("number")
+    if number is not None and (found is None or number != str(found.number)):
+        raise no_version(model, number)
     return Asked(model, found)
-
-
-Permitted = Annotated[Asked, Depends(_permitted)]
 
 
 def _usable(asked: Asked, request: Request) -> Version:
     model, found = asked
     if found is None:
         raise not_trained(model)
-    if found.classes > (request.state.token.classes or found.classes):
+    if found.classes > (request.state.access.token.classes or found.classes):
         raise KeyMismatchError(
             f"Model {model.name!r} has new classes, which this invitation has no names for.",
             _NEW_INVITATION,
@@ -111,10 +104,10 @@ def ready(request: Request) -> dict[str, bool]:
 
 @router.get("/models/{name}")
 @router.get("/models/{name}/versions/{number}", openapi_extra=_NUMBER)
-def model_metadata(asked: Permitted, catalogue: OwnCatalogue) -> dict[str, Any]:
-    model, found = asked
+def model_metadata(name: Name, request: Request) -> dict[str, Any]:
+    model, found = _permitted(name, request)
     spec = network_of(model, found) if found else NetworkSpec(**model.network)
-    with catalogue.files.database.reading() as session:
+    with request.app.state.files.database.reading() as session:
         numbers = [str(each.number) for each in versions_of(session, model)]
     return {
         "name": model.name,
@@ -127,16 +120,20 @@ def model_metadata(asked: Permitted, catalogue: OwnCatalogue) -> dict[str, Any]:
 
 @router.get("/models/{name}/ready")
 @router.get("/models/{name}/versions/{number}/ready", openapi_extra=_NUMBER)
-def model_ready(asked: Permitted, request: Request, catalogue: OwnCatalogue) -> dict[str, Any]:
-    file = _usable(asked, request).file
-    with catalogue.files.opening(file):
-        next(catalogue.files.storage.read(file), b"")
-    return {"name": asked.model.name, "ready": True}
+def model_ready(name: Name, request: Request) -> dict[str, Any]:
+    file, files = _usable(_permitted(name, request), request).file, request.app.state.files
+    with files.opening(file):
+        next(files.storage.read(file), b"")
+    return {"name": name, "ready": True}
 
 
 @router.post("/models/{name}/infer", openapi_extra=_QUERY)
 @router.post("/models/{name}/versions/{number}/infer", openapi_extra=_QUERY | _NUMBER)
-async def infer(asked: Permitted, request: Request, engine: TheEngine) -> Response:
+async def infer(name: Name, request: Request) -> Response:
+    asked, token = _permitted(name, request), request.state.access.token
+    engine, files = request.app.state.engine, request.app.state.files
+    if token.model_name and not use_is_noted(token):
+        await run_in_threadpool(note_use, files.database, token)
     model, served = asked.model, _usable(asked, request)
     spec, body = network_of(model, served), await request.body()
     json_length = request.headers.get(inference.JSON_LENGTH_HEADER)
@@ -145,7 +142,7 @@ async def infer(asked: Permitted, request: Request, engine: TheEngine) -> Respon
     else:
         query, tiles = await run_in_threadpool(_read, model, spec, body, json_length)
     servable = Servable(served.file, served.int8_file, spec, Serving(**served.serving))
-    with request.app.state.files.opening(served.file, served.int8_file):
+    with files.opening(served.file, served.int8_file):
         if isinstance(runner := engine.models.get(servable), Future):
             runner = await asyncio.shield(asyncio.wrap_future(runner))  # others may wait for it too
     logits = await _unless_gone(request, engine.submit(model.owner_id, runner, tiles))
@@ -174,7 +171,7 @@ def _read(
     """Check a query whole before it is queued, so that a bad one can't fail its batch."""
     wanted = f"Send 'tiles' as UINT8 of shape [images, {spec.tiles}, {spec.values}]."
     try:
-        query, binary = inference.split_body(body, json_length, inference.Query)
+        query, values = inference.split_body(body, json_length, inference.Query)
         if query.parameters.key_id != model.key_id:
             raise KeyMismatchError(
                 f"Key mismatch: the query's key_id ({query.parameters.key_id or 'missing'}) "
@@ -189,7 +186,6 @@ def _read(
                 f"The query holds {shape[0]} images.",
                 f"Send at most {inference.MAX_QUERY_IMAGES} at a time.",
             )
-        tiles = inference.read_tensor(query.inputs[0], binary, "tiles", "UINT8")
-        return query.model_copy(update={"inputs": []}), tiles  # JSON's numbers must not queue too
+        return query, inference.read_tensor(query.inputs[0], values, "tiles", "UINT8")
     except ValueError as error:
         raise RefusedError(f"Bad query: {error}.", wanted) from None

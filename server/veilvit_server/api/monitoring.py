@@ -20,9 +20,10 @@ from veilvit_shared.protocol.messages import JOB_STATES
 
 IMAGES = Counter("veilvit_images", "Images classified")
 _REQUESTS = Counter("veilvit_requests", "Requests", ["method", "route", "status"])
-_SECONDS = Histogram("veilvit_request_seconds", "Time to answer", ["route"])
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_SECONDS = Histogram("veilvit_request_seconds", "Time to answer", ["route"], buckets=_BUCKETS)
 _WAITING = Gauge("veilvit_waiting_images", "Images in the queue")
-_MODEL_BYTES = Gauge("veilvit_loaded_model_bytes", "Models in memory, at their fp32 size")
+_MODEL_BYTES = Gauge("veilvit_loaded_model_bytes", "The memory that loaded models count as")
 _JOBS = Gauge("veilvit_jobs", "Each model's latest job, on all replicas", ["state"])
 _log = logging.getLogger("veilvit.requests")
 
@@ -32,7 +33,7 @@ router = APIRouter()
 @router.get("/metrics")
 def metrics(request: Request, engine: TheEngine) -> Response:
     with request.app.state.files.database.reading() as session:
-        if session.get_one(Owner, request.state.token.owner_id).name != FIRST_OWNER:
+        if session.get_one(Owner, request.state.access.token.owner_id).name != FIRST_OWNER:
             raise ForbiddenError("Metrics are for the server's operator.")
         jobs = dict(session.execute(select(Job.state, func.count()).group_by(Job.state)).all())
     for state in JOB_STATES:

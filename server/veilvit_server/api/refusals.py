@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
-from veilvit_shared.errors import BusyError, DiskFullError, RefusedError, TooLargeError
+from veilvit_shared.errors import BusyError, DiskFullError, RefusedError
 from veilvit_shared.protocol.messages import ErrorReply
 
 EXPLAINED = (
@@ -39,9 +39,10 @@ def explain(error: Exception) -> JSONResponse:
             problem = error.errors()[0]
             place = ".".join(map(str, problem["loc"]))
             return explain(RefusedError(f"Bad request: {place}: {problem['msg']}."))
+        case HTTPException(__cause__=RefusedError() as refusal):
+            return explain(refusal)
         case HTTPException(status_code=status):
-            code = TooLargeError.code if status == TooLargeError.status else RefusedError.code
-            response = _response(status, code, error.detail)
+            response = _response(status, RefusedError.code, error.detail)
             response.headers.update(error.headers or {})
             return response
         case ClientDisconnect():

@@ -25,8 +25,8 @@ class Upload:
 
     def __init__(self, name: Name, request: Request, catalogue: GuardedCatalogue) -> None:
         self._request, self._catalogue, self._files = request, catalogue, catalogue.files
-        self._model = catalogue.served(name)[0]
-        self._spec = NetworkSpec(**self._model.network)
+        with catalogue.reading(name) as (_, self._model):
+            self._spec = NetworkSpec(**self._model.network)
 
     async def shard(self, checksum: str) -> None:
         await self._receive(checksum, self._size(), self._request.stream(), self._check_shard)

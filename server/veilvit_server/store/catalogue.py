@@ -4,24 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from veilvit_server.settings import MIB, Settings
 from veilvit_server.store.files import Files
 from veilvit_server.store.jobs import active_job, end_job
-from veilvit_server.store.tables import Job, Model, Shard, Version
-from veilvit_server.store.versions import versions_of
+from veilvit_server.store.tables import Job, Model, Shard
+from veilvit_server.store.versions import no_model, versions_of
 from veilvit_shared import errors
 from veilvit_shared.nn.architectures import weights_bytes
 from veilvit_shared.protocol import messages
 
 _JOB_FIELDS = ("state", "revision", "progress", "hardware", "error", "events")
-_WITH_SERVED_VERSION = (
-    select(Model, Version)
-    .outerjoin(Version, (Version.model_id == Model.id) & (Version.number == Model.served_version))
-    .where(Model.owner_id == bindparam("owner"), Model.name == bindparam("name"))
-)
 
 
 class Expected(NamedTuple):
@@ -60,11 +55,11 @@ class Catalogue:
             yield session, self.find(session, name)
 
     def find(self, session: Session, name: str) -> Model:
-        return self._find_with_version(session, name)[0]
-
-    def served(self, name: str) -> tuple[Model, Version | None]:
-        with self.files.database.reading() as session:
-            return self._find_with_version(session, name)
+        model = session.scalar(select(Model).filter_by(owner_id=self._owner_id, name=name))
+        if model is None:
+            raise no_model(name)
+        self.expected.check(model)
+        return model
 
     def create(self, name: str, request: messages.ModelRequest) -> messages.ModelInfo:
         """Register a model. Repeating the request changes nothing, so an upload can resume."""
@@ -110,15 +105,6 @@ class Catalogue:
     def _all(self, session: Session) -> list[Model]:
         mine = select(Model).filter_by(owner_id=self._owner_id).order_by(Model.name)
         return list(session.scalars(mine))
-
-    def _find_with_version(self, session: Session, name: str) -> tuple[Model, Version | None]:
-        row = session.execute(_WITH_SERVED_VERSION, {"owner": self._owner_id, "name": name}).first()
-        if row is None:
-            raise errors.NotFoundError(
-                f"The server has no model {name!r}.", "Check the name against your models."
-            )
-        self.expected.check(row[0])
-        return row[0], row[1]
 
 
 def describe(session: Session, model: Model) -> messages.ModelInfo:

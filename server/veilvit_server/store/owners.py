@@ -4,21 +4,42 @@ import hashlib
 import secrets
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
-from sqlalchemy import bindparam, delete, func, select, update
+from sqlalchemy import Integer, bindparam, delete, func, select, update
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
 from veilvit_server.settings import Settings
 from veilvit_server.store.database import Database
 from veilvit_server.store.storage import open_storage
-from veilvit_server.store.tables import File, Model, Owner, Token
+from veilvit_server.store.tables import File, Model, Owner, Token, Version
 from veilvit_shared.errors import InputError, TokenError
 from veilvit_shared.files import replace_private
 from veilvit_shared.protocol.messages import checked_name
 
 FIRST_OWNER = "owner"
-_BY_DIGEST = select(Token).where(Token.sha256 == bindparam("digest"))
+_BY_DIGEST = (
+    select(Token, Model, Version)
+    .outerjoin(Model, (Model.owner_id == Token.owner_id) & (Model.name == bindparam("name")))
+    .outerjoin(
+        Version,
+        (Version.model_id == Model.id)
+        & (
+            Version.number
+            == func.coalesce(bindparam("number", type_=Integer), Model.served_version)
+        ),
+    )
+    .where(Token.sha256 == bindparam("digest"))
+)
+
+
+class Access(NamedTuple):
+    """A token, with the model and the version that it asks for, if its owner has them."""
+
+    token: Token
+    model: Model | None
+    version: Version | None
 
 
 def set_up(database: Database, settings: Settings) -> None:
@@ -105,10 +126,14 @@ def issue_token(session: Session, token: Token) -> str:
     return secret
 
 
-def authenticate(database: Database, authorization: str) -> Token:
+def authenticate(
+    database: Database, authorization: str, name: str = "", number: int | None = None
+) -> Access:
+    """One read, which is all that a query needs. Nothing is cached, so a revocation is prompt."""
     scheme, _, secret = authorization.partition(" ")
+    asked = {"digest": _digest(secret.strip()), "name": name, "number": number}
     with database.reading() as session:
-        token = session.scalar(_BY_DIGEST, {"digest": _digest(secret.strip())})
+        token, model, version = session.execute(_BY_DIGEST, asked).first() or (None, None, None)
     if token is None or scheme.lower() != "bearer":
         raise TokenError(
             "The server does not accept this token: it is wrong, or was revoked.",
@@ -117,14 +142,18 @@ def authenticate(database: Database, authorization: str) -> Token:
         )
     if token.expires is not None and token.expires < time.time():
         raise TokenError("This invitation has expired.", "Ask the owner for a new one.")
-    return token
+    return Access(token, model, version)
+
+
+def use_is_noted(token: Token) -> bool:
+    """To the minute, so that few queries wait for a write."""
+    return (token.last_used or 0) > time.time() - 60
 
 
 def note_use(database: Database, token: Token) -> None:
-    """To the minute, so that few queries wait for a write. A full disk must not stop them."""
-    if (token.last_used or 0) < (now := time.time()) - 60:
-        with suppress(OperationalError), database.writing() as session:
-            session.execute(update(Token).filter_by(id=token.id).values(last_used=now))
+    """A full disk or a read-only database must not stop queries."""
+    with suppress(OperationalError), database.writing() as session:
+        session.execute(update(Token).filter_by(id=token.id).values(last_used=time.time()))
 
 
 def _digest(secret: str) -> str:

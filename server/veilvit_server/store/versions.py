@@ -15,15 +15,25 @@ def not_trained(model: Model) -> ConflictError:
     )
 
 
+def no_model(name: str) -> NotFoundError:
+    return NotFoundError(
+        f"The server has no model {name!r}.", "Check the name against your models."
+    )
+
+
+def no_version(model: Model, number: int | str) -> NotFoundError:
+    return NotFoundError(
+        f"Model {model.name!r} has no version {number}.", "Choose one of those that are kept."
+    )
+
+
 def find_version(session: Session, model: Model, number: int | None) -> Version:
     """By default, the one that is served."""
     if not (number := number or model.served_version):
         raise not_trained(model)
     version = session.scalar(select(Version).filter_by(model_id=model.id, number=number))
     if version is None:
-        raise NotFoundError(
-            f"Model {model.name!r} has no version {number}.", "Choose one of those that are kept."
-        )
+        raise no_version(model, number)
     return version
 
 

@@ -1,6 +1,9 @@
 """Queries and answers in the Open Inference Protocol v2, with its binary tensor extension."""
 
+import json
 import math
+import re
+from collections.abc import Iterator
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
@@ -13,7 +16,10 @@ from veilvit_shared.protocol.messages import Message
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 MAX_QUERY_IMAGES = 64
 MAX_QUERY_BYTES = 32 * 2**20
-MAX_JSON_BYTES = 8 * 2**20  # parsed, JSON takes many times its size
+MAX_JSON_BYTES = 8 * 2**20
+# Parsed, JSON takes many times its size, so a tensor's numbers are cut out and read in pieces.
+_MAX_HEAD_BYTES = _PIECE_BYTES = 2**16
+_DATA = re.compile(rb'"data"\s*:\s*(\[[-+.eE0-9,\s\[\]]*\])')
 _DTYPES: dict[str, np.dtype[Any]] = {"UINT8": np.dtype("u1"), "FP32": np.dtype("<f4")}
 
 
@@ -76,19 +82,27 @@ def encode_answer(
 
 
 def split_body(body: bytes, json_length: str | None, kind: type[Head]) -> tuple[Head, memoryview]:
-    """A body's JSON head and the binary data after it. Raises ValueError."""
+    """A body's JSON head, and its values, as binary or as a list's text. Raises ValueError."""
     if json_length is not None and not (json_length.isdecimal() and int(json_length) <= len(body)):
         raise ValueError(f"{JSON_LENGTH_HEADER} does not fit the body")
     length = len(body) if json_length is None else int(json_length)
     if length > MAX_JSON_BYTES:
         raise ValueError(f"its JSON is over {MAX_JSON_BYTES:,} bytes; use binary tensors")
+    head, values = body[: min(length, _MAX_HEAD_BYTES + 1)], memoryview(body)[length:]
+    if b'"data"' in head and (listed := _DATA.search(body, 0, length)):
+        start, end = listed.span(1)
+        head, values = body[:start] + b"[]" + body[end:length], memoryview(body)[start:end]
+    if len(head) > _MAX_HEAD_BYTES:
+        raise ValueError(
+            f"apart from a list of numbers, its JSON is over {_MAX_HEAD_BYTES:,} bytes"
+        )
     try:
-        return kind.model_validate_json(body[:length]), memoryview(body)[length:]
+        return kind.model_validate_json(head), values
     except ValidationError as error:
         raise ValueError(first_problem(error)) from None
 
 
-def read_tensor(tensor: Tensor, binary: memoryview, name: str, datatype: str) -> NDArray[Any]:
+def read_tensor(tensor: Tensor, values: memoryview, name: str, datatype: str) -> NDArray[Any]:
     """A tensor's values, which must have this name and datatype. Raises ValueError."""
     if (tensor.name, tensor.datatype) != (name, datatype):
         raise ValueError(
@@ -98,18 +112,31 @@ def read_tensor(tensor: Tensor, binary: memoryview, name: str, datatype: str) ->
     count = math.prod(tensor.shape)
     if tensor.data is None:
         size = count * dtype.itemsize
-        if not tensor.parameters.binary_data_size == len(binary) == size:
+        if not tensor.parameters.binary_data_size == len(values) == size:
             raise ValueError(f"shape {tensor.shape} needs {size} bytes of binary data")
-        return np.frombuffer(binary, dtype).reshape(tensor.shape)
-    try:
-        numbers = np.array(tensor.data, np.float64)
-    except (TypeError, ValueError, OverflowError):
-        raise ValueError("data must be an array of numbers") from None
+        return np.frombuffer(values, dtype).reshape(tensor.shape)
+    numbers = np.concatenate(list(_numbers(b"" if tensor.data else values, dtype)))
     if numbers.size != count:
         raise ValueError(f"shape {tensor.shape} needs {count} values, not {numbers.size}")
-    if datatype == "UINT8" and not np.array_equal(numbers, numbers.clip(0, 255).round()):
-        raise ValueError("UINT8 data must be whole numbers from 0 to 255")
-    return numbers.astype(dtype).reshape(tensor.shape)
+    return numbers.reshape(tensor.shape)
+
+
+def _numbers(listed: bytes | memoryview, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
+    """Those of a JSON list, however it is nested. Other threads get their turns in between."""
+    text, start = bytes(listed).translate(None, b"[]"), 0
+    while start <= len(text):
+        if (end := text.find(b",", start + _PIECE_BYTES)) < 0:
+            end = len(text)
+        try:
+            numbers = np.array(json.loads(b"[%s]" % text[start:end]), np.float64)
+        except (ValueError, OverflowError):
+            numbers = np.empty(0)
+        if not numbers.size:
+            raise ValueError("data must be an array of numbers")
+        if dtype == np.uint8 and not np.array_equal(numbers, numbers.clip(0, 255).round()):
+            raise ValueError("UINT8 data must be whole numbers from 0 to 255")
+        yield numbers.astype(dtype)
+        start = end + 1
 
 
 def _describe(name: str, datatype: str, array: NDArray[Any], binary: bool) -> Tensor:
@@ -123,8 +150,8 @@ def _describe(name: str, datatype: str, array: NDArray[Any], binary: bool) -> Te
 
 
 def _frame(head: Query | Answer, array: NDArray[Any] | None) -> tuple[bytes, dict[str, str]]:
-    json = head.model_dump_json(exclude_defaults=True).encode()
+    text = head.model_dump_json(exclude_defaults=True).encode()
     if array is None:
-        return json, {"Content-Type": "application/json"}
-    headers = {"Content-Type": "application/octet-stream", JSON_LENGTH_HEADER: str(len(json))}
-    return json + array.tobytes(), headers
+        return text, {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/octet-stream", JSON_LENGTH_HEADER: str(len(text))}
+    return text + array.tobytes(), headers
