@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from fastapi import Request
-from fastapi.concurrency import run_in_threadpool
+from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
 
 from veilvit_server.api.dependencies import GuardedCatalogue, Name
 from veilvit_server.store.contents import uploads
@@ -71,10 +71,8 @@ class Upload:
         as_base: bool = False,
     ) -> None:
         files, digest = self._files, hashlib.sha256()
-        file = await run_in_threadpool(
-            files.reserve, self._model.id, size, within_quota=source is None, sha256=checksum
-        )
-        try:
+        reserved = files.reserved(self._model.id, size, within_quota=not source, sha256=checksum)
+        async with contextmanager_in_threadpool(reserved) as file:
             with files.storage.scratch_file() as path:
                 with path.open("wb") as draft:
                     async for chunk in chunks:
@@ -87,14 +85,11 @@ class Upload:
                         raise TooLargeError("The file's safetensors header is over 1 MiB.")
                 counts = await run_in_threadpool(check, path)
                 await run_in_threadpool(self._keep, file, path, counts, source, as_base)
-        except Exception:
-            await run_in_threadpool(files.release, file)
-            raise
 
     def _keep(
         self, file: str, path: Path, counts: Counts, source: str | None, as_base: bool
     ) -> None:
-        with self._files.keeping({file: path}) as session:
+        with self._files.keeping(file, path) as session:
             model = self._catalogue.find(session, self._model.name)  # it may have changed since
             row = session.get_one(File, file)
             if as_base and model.base_file:

@@ -1,12 +1,14 @@
 """Keeping the stored files and the database in step, whenever a process may be killed."""
 
 import logging
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sqlalchemy import delete, func, select, update
+from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from veilvit_server.settings import MIB, Settings
@@ -22,7 +24,7 @@ from veilvit_shared.errors import (
 )
 
 FROM_A_BACKUP = "backup"  # the source of a file whose model is yet to be restored
-_RESERVED_SECONDS = 24 * 3600
+_RESERVED_SECONDS = 90
 _FILES_AT_A_TIME = 500
 _DISCARDED = "discarded"
 _log = logging.getLogger("veilvit.server")
@@ -35,10 +37,34 @@ class Files:
         self.missing: set[str] = set()  # as of the last `reconcile`
         self.all_missing = False
 
-    def reserve(
-        self, model_id: str, size: int, *, within_quota: bool, sha256: str | None = None
-    ) -> str:
-        """A name for a new file. Unless it is kept in time, it will be removed."""
+    @contextmanager
+    def reserved(
+        self, model_id: str, size: int, *, within_quota: bool = False, sha256: str | None = None
+    ) -> Iterator[str]:
+        """A name for a new file, which is removed unless the block keeps it.
+
+        The reservation is brief and is renewed, so that of a process that is killed soon ends.
+        """
+        file, ended = self._reserve(model_id, size, within_quota, sha256), threading.Event()
+        unkept = (File.id == file, File.remove_after > 0, File.images.is_(None))
+
+        def renew() -> None:
+            while not ended.wait(_RESERVED_SECONDS / 5):
+                due = time.time() + _RESERVED_SECONDS
+                with suppress(SQLAlchemyError), self.database.writing() as session:
+                    session.execute(update(File).where(*unkept).values(remove_after=due))
+
+        threading.Thread(target=renew, daemon=True).start()
+        try:
+            yield file
+        except BaseException:
+            with self.writing() as session:
+                discard(session, session.scalar(select(File.id).where(*unkept)))
+            raise
+        finally:
+            ended.set()
+
+    def _reserve(self, model_id: str, size: int, within_quota: bool, sha256: str | None) -> str:
         with self.database.writing() as session:
             model = session.get(Model, model_id)
             if model is None:
@@ -67,29 +93,25 @@ class Files:
             _log.warning("Can't remove files yet: %s", error)
 
     @contextmanager
-    def keeping(self, sources: dict[str, Path]) -> Iterator[Session]:
-        """Store reserved files. They are kept only if the block's transaction goes through."""
-        try:
-            for file, source in sources.items():
-                self.storage.put(file, source)
-            with self.writing() as session:
-                for file in sources:
-                    row = session.get(File, file)
-                    if row is None or row.model_id is None or row.remove_after == 0:
-                        self.storage.remove(*sources)
-                        raise RevisionError("The model was changed or deleted meanwhile.")
-                    row.remove_after = None
-                yield session
-        except BaseException:
-            for file in sources:
-                self.release(file)
-            raise
-
-    def release(self, file: str) -> None:
-        """End a reservation now, unless its file was kept."""
+    def keeping(self, file: str, source: Path) -> Iterator[Session]:
+        """Store a reserved file. It is kept only if the block's transaction goes through."""
+        self.storage.put(file, source)
         with self.writing() as session:
-            if (row := session.get(File, file)) and row.remove_after and row.images is None:
-                discard(session, file)
+            row = session.get(File, file)
+            if row is None or row.model_id is None or row.remove_after == 0:
+                self.storage.remove(file)
+                raise RevisionError("The model was changed or deleted meanwhile.")
+            row.remove_after = None
+            yield session
+
+    @contextmanager
+    def adding(self, model_id: str, source: Path) -> Iterator[tuple[Session, str]]:
+        """Keep a trainer's file, which is never refused for the quota."""
+        with (
+            self.reserved(model_id, source.stat().st_size) as file,
+            self.keeping(file, source) as session,
+        ):
+            yield session, file
 
     def purge(self) -> None:
         """Remove the files that are overdue, or whose model is gone."""

@@ -149,8 +149,7 @@ class JobQueue:
                 job.progress = progress.model_dump()
 
     def save_checkpoint(self, lease: Lease, checkpoint: Path) -> None:
-        file = self._reserve(lease, checkpoint)
-        with self._files.keeping({file: checkpoint}) as session:
+        with self._files.adding(lease.model_id, checkpoint) as (session, file):
             job = _held(session, lease)
             discard(session, job.checkpoint_file)
             job.checkpoint_file, job.deaths = file, 0
@@ -176,8 +175,7 @@ class JobQueue:
         comparison: messages.Comparison | None = None,
     ) -> None:
         """Add a version, serve it unless it is clearly worse, and finish the job, in one step."""
-        file = self._reserve(lease, weights)
-        with self._files.keeping({file: weights}) as session:
+        with self._files.adding(lease.model_id, weights) as (session, file):
             job = _held(session, lease)
             model = session.get_one(Model, lease.model_id)
             model.last_version += 1
@@ -205,9 +203,6 @@ class JobQueue:
                 serve(session, model, version)
             job.progress = progress.model_dump()
             end_job(session, job, "succeeded", outcome)
-
-    def _reserve(self, lease: Lease, source: Path) -> str:
-        return self._files.reserve(lease.model_id, source.stat().st_size, within_quota=False)
 
 
 def _held(session: Session, lease: Lease) -> Job:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sqlalchemy import select
+from sqlalchemy.orm import Session
 
 from veilvit_server.store.files import Files, discard
 from veilvit_server.store.tables import Model, Shard, Version
@@ -40,12 +41,15 @@ def claim(files: Files) -> Preparation | None:
 
 
 def finish(files: Files, version: Version, serving: Serving, int8: Path | None = None) -> None:
-    sources = {}
-    if int8:
-        sources[files.reserve(version.model_id, int8.stat().st_size, within_quota=False)] = int8
-    file = next(iter(sources), None)
-    with files.keeping(sources) as session:
+    def note(session: Session, file: str | None) -> None:
         if (row := session.get(Version, version.id)) and row.preparing:
             row.serving, row.int8_file, row.prepare_after = serving.model_dump(), file, None
         else:
             discard(session, file)
+
+    if int8:
+        with files.adding(version.model_id, int8) as (session, file):
+            note(session, file)
+    else:
+        with files.writing() as session:
+            note(session, None)
