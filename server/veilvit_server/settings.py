@@ -29,6 +29,7 @@ class Settings(BaseSettings):
     kept_versions: int = Field(default=5, ge=1, le=MAX_KEPT_VERSIONS)
 
     lease_seconds: float = Field(default=30, ge=1)
+    turn_seconds: float = Field(default=45, ge=0)
     checkpoint_seconds: float = Field(default=60, ge=0)
     abandon_hours: float = Field(default=7 * 24, gt=0)
 

@@ -2,9 +2,10 @@
 
 import time
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import delete, func, select
-from sqlalchemy.orm import Session
+from sqlalchemy import ScalarSelect, Select, delete, func, select
+from sqlalchemy.orm import InstrumentedAttribute, Session, aliased
 
 from veilvit_server.settings import Settings
 from veilvit_server.store.files import Files, discard
@@ -14,6 +15,7 @@ from veilvit_shared.errors import ConflictError, RefusedError
 from veilvit_shared.protocol import messages
 
 MAX_DEATHS = 3
+_OTHER_JOB, _OTHER_MODEL = aliased(Job), aliased(Model)
 
 
 class LeaseLostError(Exception):
@@ -89,16 +91,12 @@ class JobQueue:
         self._files, self._database, self._settings = files, files.database, settings
 
     def claim(self, hardware: str) -> Lease | None:
-        """Take the oldest job that is waiting, or whose trainer has gone silent."""
-        abandoned = (Job.state == "running") & (Job.lease_ends < time.time())
-        oldest = (
-            select(Job).where((Job.state == "queued") | abandoned).order_by(Job.created).limit(1)
-        )
+        """Take a job that is waiting, or whose trainer has gone silent."""
         with self._database.reading() as session:  # an idle trainer needs no write lock
-            if session.scalar(oldest) is None:
+            if _next_in_turn(session) is None:
                 return None
         with self._database.writing() as session:
-            job = session.scalar(oldest)
+            job = _next_in_turn(session)
             if job is None:
                 return None
             if job.state == "running":
@@ -148,18 +146,28 @@ class JobQueue:
             if progress:
                 job.progress = progress.model_dump()
 
+    def is_owed_a_turn(self, lease: Lease) -> bool:
+        """Whether an owner waits who has fewer jobs running than this job's owner."""
+        with self._database.reading() as session:
+            if (waiting := _next_in_turn(session)) is None:
+                return False
+            own, theirs = (
+                session.scalar(select(_running_jobs(Model.owner_id)).where(Model.id == model))
+                for model in (lease.model_id, waiting.model_id)
+            )
+            return (theirs or 0) < (own or 0)
+
     def save_checkpoint(self, lease: Lease, checkpoint: Path) -> None:
         with self._files.adding(lease.model_id, checkpoint) as (session, file):
             job = _held(session, lease)
             discard(session, job.checkpoint_file)
             job.checkpoint_file, job.deaths = file, 0
 
-    def give_back(self, lease: Lease) -> None:
-        """Requeue a job whose trainer was asked to stop."""
+    def give_back(self, lease: Lease, cause: str) -> None:
         with self._database.writing() as session:
             job = _held(session, lease)
             job.state, job.lease = "queued", None
-            note(job, "Its trainer was stopped")
+            note(job, cause)
 
     def fail(self, lease: Lease, cause: str) -> None:
         with self._files.writing() as session:
@@ -203,6 +211,27 @@ class JobQueue:
                 serve(session, model, version)
             job.progress = progress.model_dump()
             end_job(session, job, "succeeded", outcome)
+
+
+def _next_in_turn(session: Session) -> Job | None:
+    """The oldest job of the owner with the fewest running, and then with the longest wait."""
+    abandoned = (Job.state == "running") & (Job.lease_ends < time.time())
+    last_turn = _of_owner(func.max(_OTHER_JOB.lease_ends), Model.owner_id).scalar_subquery()
+    waiting = select(Job).join(Model).where((Job.state == "queued") | abandoned)
+    return session.scalar(
+        waiting.order_by(_running_jobs(Model.owner_id), last_turn, Job.created).limit(1)
+    )
+
+
+def _running_jobs(owner: InstrumentedAttribute[str]) -> ScalarSelect[Any]:
+    running = (_OTHER_JOB.state == "running", _OTHER_JOB.lease_ends >= time.time())
+    return _of_owner(func.count(_OTHER_JOB.id), owner).where(*running).scalar_subquery()
+
+
+def _of_owner(figure: Any, owner: InstrumentedAttribute[str]) -> Select[Any]:
+    return select(figure).where(
+        _OTHER_JOB.model_id == _OTHER_MODEL.id, _OTHER_MODEL.owner_id == owner
+    )
 
 
 def _held(session: Session, lease: Lease) -> Job:

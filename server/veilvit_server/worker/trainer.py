@@ -3,13 +3,11 @@
 import errno
 import logging
 import re
-import threading
 import time
 from contextlib import suppress
-from typing import NoReturn, Self
+from typing import NoReturn
 
 import torch
-from obstore.exceptions import BaseError as BucketError
 from safetensors.torch import save_file
 from sqlalchemy.exc import OperationalError
 
@@ -19,22 +17,20 @@ from veilvit_server.store import shards
 from veilvit_server.store.database import Database
 from veilvit_server.store.files import Files, missing_files
 from veilvit_server.store.jobs import JobQueue, Lease, LeaseLostError
-from veilvit_server.store.storage import Storage
 from veilvit_server.worker.calibration import calibrate
 from veilvit_server.worker.comparison import compare, right_answers
+from veilvit_server.worker.job_callback import OUTAGES, WITHDRAWN, JobCallback
 from veilvit_server.worker.preparation import prepare_next
-from veilvit_shared.errors import NotFoundError, RevisionError, TrainingError
+from veilvit_shared.errors import TrainingError
 from veilvit_shared.nn.architectures import build_network
-from veilvit_shared.nn.hardware import choose_hardware
-from veilvit_shared.nn.network import TileNetwork, Weights
-from veilvit_shared.protocol.messages import Comparison, Progress, Serving
+from veilvit_shared.nn.hardware import choose_hardware, gpu_problem
+from veilvit_shared.nn.network import TileNetwork
+from veilvit_shared.protocol.messages import Comparison, Serving
 from veilvit_shared.training.distributed import ProcessGroup
 from veilvit_shared.training.examples import Examples
-from veilvit_shared.training.loop import Callback, FineTuning, StoppedError
+from veilvit_shared.training.loop import FineTuning, StoppedError
 
 _POLL_SECONDS = 0.2
-_OUTAGES = (OperationalError, BucketError)
-_WITHDRAWN = (LeaseLostError, NotFoundError, RevisionError)
 _NEVER = -1000  # a logit
 _log = logging.getLogger("veilvit.trainer")
 
@@ -47,6 +43,7 @@ class Trainer:
         self._hardware = choose_hardware(settings.precision)
 
     def run(self) -> NoReturn:
+        self._storage.check()
         self._storage.sweep()
         _log.info("Trainer ready, on %s", self._hardware)
         while True:
@@ -61,7 +58,7 @@ class Trainer:
             processes = f" × {self._group.world_size}" if self._group.world_size > 1 else ""
             try:
                 while prepare_next(self._files, self._hardware):
-                    pass
+                    self._exit_if_the_gpu_is_lost()
                 lease = self._queue.claim(f"{self._hardware}{processes}")
             except OperationalError as error:
                 _log.warning("Can't reach the database: %s", error.orig)
@@ -73,22 +70,22 @@ class Trainer:
         about = {"job": lease.job_id}
         _log.info("Job started", extra=about)
         try:
-            with _JobCallback(
+            with JobCallback(
                 self._queue, lease, self._storage, self._settings, self._group
             ) as callback:
                 self._train(lease, callback)
-        except (StoppedError, *_WITHDRAWN):
+        except (StoppedError, *WITHDRAWN):
             _log.info("Job withdrawn", extra=about)
         except KeyboardInterrupt:
-            if (
-                self._group.world_size == 1
-            ):  # torchrun also stops a group for a death, which must count
+            # torchrun also stops a group for a death, which must count.
+            if self._group.world_size == 1:
                 with suppress(LeaseLostError):
-                    self._queue.give_back(lease)
+                    self._queue.give_back(lease, "Its trainer was stopped")
             raise
         except Exception as error:
+            self._exit_if_the_gpu_is_lost()
             cause, in_group = _known_cause(error), self._group.world_size > 1
-            if cause is None and isinstance(error, _OUTAGES + (RuntimeError,) * in_group):
+            if cause is None and isinstance(error, OUTAGES + (RuntimeError,) * in_group):
                 raise  # the job is not at fault, so it passes on as any dead trainer's does
             _log.error("Job failed: %s", error, extra=about, exc_info=cause is None)
             with suppress(LeaseLostError):
@@ -98,7 +95,12 @@ class Trainer:
         else:
             _log.info("Job succeeded", extra=about)
 
-    def _train(self, lease: Lease, callback: "_JobCallback") -> None:
+    def _exit_if_the_gpu_is_lost(self) -> None:
+        """After some errors, CUDA fails for as long as the process lives."""
+        if self._hardware.is_gpu and (problem := gpu_problem()):
+            raise TrainingError(f"The GPU no longer works: {problem}.", "Start the trainer again.")
+
+    def _train(self, lease: Lease, callback: JobCallback) -> None:
         storage, hardware = self._storage, self._hardware
         with shards.joined(storage, lease.shard_files, lease.network) as (train, validation):
             network, recipe = build_network(lease.network), lease.request.recipe
@@ -139,66 +141,6 @@ def _rule_out_empty_classes(network: TileNetwork, *splits: Examples) -> None:
     seen = {label for examples in splits for label in examples.labels.tolist()}
     empty = [label for label in range(network.spec.classes) if label not in seen]
     network.head.weight.data[empty], network.head.bias.data[empty] = 0, _NEVER
-
-
-class _JobCallback(Callback):
-    """Keeps a job's lease, progress and checkpoint, however long one step takes."""
-
-    def __init__(
-        self,
-        queue: JobQueue,
-        lease: Lease,
-        storage: Storage,
-        settings: Settings,
-        group: ProcessGroup,
-    ) -> None:
-        self._queue, self._lease, self._storage = queue, lease, storage
-        self._settings, self._is_main = settings, group.is_main
-        self._progress: Progress | None = None
-        self._saved = time.monotonic()
-        self._ended = threading.Event()
-        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
-
-    def __enter__(self) -> Self:
-        self._heartbeat.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._ended.set()
-        self._heartbeat.join()
-
-    def on_step(self, progress: Progress) -> None:
-        self._progress = progress
-
-    def should_stop(self) -> bool:
-        return self._ended.is_set()
-
-    def load_checkpoint(self) -> Weights | None:
-        file = self._lease.checkpoint_file
-        return load_weights(self._storage, file) if file else None
-
-    def wants_checkpoint(self) -> bool:
-        return self._is_main and time.monotonic() - self._saved >= self._settings.checkpoint_seconds
-
-    def save_checkpoint(self, checkpoint: Weights) -> None:
-        try:
-            with self._storage.scratch_file() as path:
-                save_file(checkpoint, path)
-                self._queue.save_checkpoint(self._lease, path)
-        except _WITHDRAWN:
-            self._ended.set()  # so that a group stops together
-        except _OUTAGES as error:
-            _log.warning("Can't save a checkpoint: %s", error)
-        self._saved = time.monotonic()
-
-    def _beat(self) -> None:
-        while self._is_main and not self._ended.wait(min(0.5, self._settings.lease_seconds / 4)):
-            try:
-                self._queue.renew(self._lease, self._progress)
-            except LeaseLostError:
-                self._ended.set()
-            except OperationalError as error:
-                _log.warning("Can't renew a lease: %s", error.orig)
 
 
 def _known_cause(error: Exception) -> str | None:
