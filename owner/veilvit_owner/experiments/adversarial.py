@@ -19,6 +19,7 @@ from veilvit_owner.experiments.table1 import common_recipe, plain_model, restric
 from veilvit_owner.keystore.plan import RecipeName
 from veilvit_owner.options import Options
 from veilvit_shared.cipher.tiling import Pixels, Tiling, turn
+from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.nn.network import scale
 from veilvit_shared.photos.reading import read_for
 from veilvit_shared.training.examples import Examples
@@ -62,6 +63,7 @@ def craft(model: Trained, photos: Pixels, labels: NDArray[np.int64], steps: int)
         input_shape=images.shape[1:],
         nb_classes=model.keys.network.classes,
         clip_values=(0, 255),
+        device_type="gpu" if choose_hardware().is_gpu else "cpu",
     )
     size = min(2.5 * LEVELS / steps, LEVELS)
     attack = ProjectedGradientDescentPyTorch(

@@ -1,6 +1,7 @@
 """Choosing the device, and the precision that is fast on it."""
 
 import functools
+import logging
 import timeit
 from dataclasses import dataclass
 from typing import Literal
@@ -8,6 +9,7 @@ from typing import Literal
 import torch
 
 Precision = Literal["auto", "fp32", "bf16"]
+_log = logging.getLogger("veilvit.hardware")
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,25 @@ class Hardware:
 
 @functools.cache
 def choose_hardware(precision: Precision = "auto") -> Hardware:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    on_gpu = torch.cuda.is_available()
+    if on_gpu and (problem := gpu_problem()):
+        _log.warning("The processor is used, because this torch can't run on the GPU: %s.", problem)
+        on_gpu = False
+    device = torch.device("cuda" if on_gpu else "cpu")
     if precision != "auto":
         return Hardware(device, precision == "bf16", exact=precision == "fp32")
-    if device.type == "cuda":
+    if on_gpu:
         return Hardware(device, torch.cuda.is_bf16_supported(including_emulation=False))
     return processor()
+
+
+def gpu_problem() -> str | None:
+    """torch also offers a GPU that it has no kernels for, so one operation is tried."""
+    try:
+        torch.ones(2, device="cuda").sum().item()
+    except (RuntimeError, AssertionError) as error:
+        return str(error).partition("\n")[0]
+    return None
 
 
 @functools.cache
