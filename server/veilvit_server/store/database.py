@@ -9,14 +9,29 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy import URL, Engine, create_engine, event, make_url, text
-from sqlalchemy.exc import ArgumentError, DatabaseError
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
 from sqlalchemy.orm import Session
 
 from veilvit_server.settings import Settings
 from veilvit_shared.errors import InputError
 
 # Writes are few and short, so one lock for them all costs little and rules out every race.
-_WRITE_LOCKS = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "SELECT pg_advisory_xact_lock(8420)"}
+_WRITE_LOCKS = {
+    "sqlite": "BEGIN IMMEDIATE",
+    # A process that hangs with the lock must not stop all the others.
+    "postgresql": "SELECT set_config('idle_in_transaction_session_timeout', '30s', true), "
+    "pg_advisory_xact_lock(8420)",
+}
+# So that a database that vanishes is missed within a minute. The URL may set others.
+_TIMEOUTS = {
+    "connect_timeout": "10",
+    "keepalives_idle": "20",
+    "keepalives_interval": "10",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "50000",
+}
+_READ_ONLY = "25006"  # an SQLSTATE
 
 
 class Database:
@@ -67,14 +82,21 @@ def _engine(settings: Settings) -> Engine:
             "VEILVIT_DATABASE_URL is not a PostgreSQL URL.",
             "Write it like postgresql://user@host/veilvit, or leave it out for SQLite.",
         )
-    # A process that hangs with the write lock must not stop all the others.
-    options = "-c idle_in_transaction_session_timeout=30s"
-    return create_engine(
-        url.set(drivername="postgresql+psycopg"),
-        connect_args={"connect_timeout": 10, "options": options},
+    engine = create_engine(
+        url.set(drivername="postgresql+psycopg", query=_TIMEOUTS | dict(url.query)),
+        connect_args={"prepare_threshold": None},  # a pooler may not keep prepared statements
         hide_parameters=True,
         pool_pre_ping=True,
     )
+    event.listen(engine, "handle_error", _read_only_is_an_outage)
+    return engine
+
+
+def _read_only_is_an_outage(context: ExceptionContext) -> None:
+    """It is so in a failover. New connections will reach the new primary."""
+    if getattr(error := context.original_exception, "sqlstate", None) == _READ_ONLY:
+        context.is_disconnect = True
+        raise OperationalError(None, None, error)
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:
