@@ -8,10 +8,12 @@ import ssl
 import threading
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import IO, Any, NamedTuple, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
+from socksio import SOCKSError
 
 from veilvit_shared import errors
 from veilvit_shared.protocol.messages import ErrorReply
@@ -66,6 +68,32 @@ def trusting(authority: str) -> ssl.SSLContext:
         ) from None
 
 
+def _proxy_for(url: httpx.URL) -> httpx.Proxy | None:
+    """httpx's own reading of the environment fails on a network in NO_PROXY, such as fd00::/8."""
+    from urllib.request import getproxies, proxy_bypass
+
+    def lies_in(network: str) -> bool:
+        with suppress(ValueError):
+            return ipaddress.ip_address(url.host) in ipaddress.ip_network(network.strip(), False)
+        return False
+
+    proxies = getproxies()
+    address = proxies.get("https") or proxies.get("all")
+    if (
+        not address
+        or proxy_bypass(url.netloc.decode())
+        or any(map(lies_in, proxies.get("no", "").split(",")))
+    ):
+        return None
+    try:
+        return httpx.Proxy(address if "://" in address else f"http://{address}")
+    except (ValueError, httpx.InvalidURL):
+        raise errors.InputError(
+            "The proxy in HTTPS_PROXY or ALL_PROXY can't be used.",
+            "Write it like http://host:3128 or socks5://host:1080, or add the server to NO_PROXY.",
+        ) from None
+
+
 class Connection:
     def __init__(
         self, server: str, token: str, *, allow_http: bool = False, authority: str | None = None
@@ -86,13 +114,16 @@ class Connection:
         self._closed = threading.Event()
         self._heads = _HeadWatch()
         # Plain HTTP must not go through a proxy, and has no use for slow-loading certificates.
+        proxy = _proxy_for(url) if secure and not is_loopback(url.host) else None
+        self._proxied = proxy is not None
         self._http = httpx.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {token}", "Accept-Encoding": "identity"},
             timeout=httpx.Timeout(_PATIENCE_SECONDS, connect=10),
             limits=httpx.Limits(keepalive_expiry=4),  # uvicorn hangs up after 5 seconds
-            trust_env=secure and not is_loopback(url.host),
-            verify=trusting(authority) if authority else secure,
+            trust_env=False,
+            proxy=proxy,
+            verify=trusting(authority) if authority else secure and httpx.create_ssl_context(),
         )
 
     def close(self) -> None:
@@ -156,6 +187,8 @@ class Connection:
                 return response.headers
         except _EndlessHeadError:
             raise self.bad_reply("its headers never end") from None
+        except SOCKSError as error:
+            raise httpx.ProxyError(f"the SOCKS proxy: {error}") from None
 
     def _copy(self, response: httpx.Response, sink: IO[bytes], limit: int) -> None:
         started, size = time.monotonic(), 0
@@ -175,12 +208,24 @@ class Connection:
         except ValidationError:
             if status in (429, 502, 503, 504):  # from a proxy in front of the server
                 return httpx.ProxyError(f"HTTP status {status}")
+            if status == errors.TooLargeError.status:
+                return errors.TooLargeError(
+                    f"A proxy in front of {self.server} refuses a request of this size.",
+                    "Its operator must raise the limit, which in nginx is client_max_body_size.",
+                )
             return self.bad_reply(f"HTTP status {status}")
         return errors.REFUSALS.get(reply.code, errors.RefusedError)(reply.error, reply.hint)
 
     def _unreachable(self, error: httpx.TransportError) -> errors.UnreachableError:
         hint = "Check the address, and that `veilvit-server serve` is running there."
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        if isinstance(error, httpx.ProxyError) or self._proxied:
+            hint = "Check the address, the server, and any proxy on the way."
+        if re.search("key usage|Key Identifier|not marked critical", str(error)):
+            hint = (
+                "Python 3.13 and later refuse a certificate or an authority without such "
+                "extensions. The operator must make them anew, as the server's guide shows."
+            )
+        elif "CERTIFICATE_VERIFY_FAILED" in str(error):
             hint = "Check the address. For a private authority, the owner passes --ca-file."
         cause = str(error) or type(error).__name__
         return errors.UnreachableError(f"Can't reach the server at {self.server} ({cause}).", hint)
