@@ -23,7 +23,9 @@ def choose(
 ) -> tuple[Keys, Selection]:
     """New keys, and the photos to send under them."""
     # A backbone that can't be had must fail before it is tied to keys.
-    fetch(find_backbone(options.backbone))
+    fetch(backbone := find_backbone(options.backbone))
+    if backbone.warning:
+        reporter.warn(backbone.warning)
     listed = [photo for split in dataset.for_training() for photo in split]
     classes = classes_of(listed, dataset.source)
     reporter.note(str(dataset))

@@ -1,6 +1,7 @@
 """timm's pretrained backbones, made ready for tiles."""
 
 import os
+import re
 from typing import Any, NamedTuple
 
 # huggingface_hub reads this once, as it is imported.
@@ -28,6 +29,13 @@ class Backbone(NamedTuple):
     name: str  # with timm's tag, so that it means the same weights in every version of timm
     repository: str
     normalisation: Normalisation
+    licence: str = ""
+
+    @property
+    def warning(self) -> str:
+        if not re.search(r"\bnc\b|non.?commercial", self.licence):
+            return ""
+        return f"{self.name} has the licence {self.licence}, which rules out commercial use."
 
 
 def find_backbone(backbone: str) -> Backbone:
@@ -42,7 +50,9 @@ def find_backbone(backbone: str) -> Backbone:
             f"Choose one of {', '.join(names) or 'the other architectures'}.",
         )
     normalisation = Normalisation(mean=config.mean, deviation=config.std)
-    return Backbone(f"{architecture}.{config.tag}", config.hf_hub_id, normalisation)
+    return Backbone(
+        f"{architecture}.{config.tag}", config.hf_hub_id, normalisation, config.license or ""
+    )
 
 
 def network_spec(backbone: str, tiling: Tiling, classes: int) -> NetworkSpec:
