@@ -42,6 +42,11 @@ def run_command(party: str) -> None:
     except VeilvitError as error:
         sys.exit(f"Error: {printable(str(error))}")
     except ModuleNotFoundError as error:
+        if error.name in sys.stdlib_module_names:
+            sys.exit(
+                f"Error: veilvit-{party} needs {error.name}, which this system's Python lacks. "
+                "On Windows, run it in WSL or in Docker."
+            )
         extra = _OWN_EXTRAS.get(str(error.name).partition(".")[0], party)
         sys.exit(
             f"Error: veilvit-{party} needs {error.name}, which is not installed. "
