@@ -38,8 +38,10 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8420,
     data: Data = None,
-    tls_cert: Annotated[Path | None, _pem(help="The TLS certificate, as PEM.")] = None,
-    tls_key: Annotated[Path | None, _pem(help="Its private key.")] = None,
+    tls_cert: Annotated[
+        Path | None, _pem(envvar="VEILVIT_TLS_CERT", help="The TLS certificate, as PEM.")
+    ] = None,
+    tls_key: Annotated[Path | None, _pem(envvar="VEILVIT_TLS_KEY", help="Its private key.")] = None,
     trainer: Annotated[bool, typer.Option(help="Whether to run a trainer too.")] = True,
 ) -> None:
     """Run the API and one trainer.
@@ -56,11 +58,11 @@ def serve(
         from veilvit_server.worker.janitor import keeping_tidy
 
         api = create_app(settings, database)
-        _log.info("Serving at %s, on %s", listener.url(), api.state.engine.hardware)
-        if settings.owner_token_file.exists():
-            _log.info("The owner token is in %s", settings.owner_token_file)
         engine = api.state.engine
         with closing(engine), keeping_tidy(api.state.files, engine.models, settings):
+            _log.info("Serving at %s, on %s", listener.url(), engine.hardware)
+            if settings.owner_token_file.exists():
+                _log.info("The owner token is in %s", settings.owner_token_file)
             listener.run(api)
 
 

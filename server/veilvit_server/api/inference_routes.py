@@ -97,6 +97,7 @@ def ready(request: Request) -> dict[str, bool]:
     files: Files = request.app.state.files
     with files.database.reading() as session:
         session.execute(text("SELECT 1"))
+    files.storage.check()
     if files.all_missing:
         raise missing_files(len(files.missing))
     return {"ready": True}

@@ -4,12 +4,12 @@ import errno
 import logging
 
 from fastapi.exceptions import RequestValidationError
-from obstore.exceptions import BaseError as BucketError
 from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
+from veilvit_server.store.storage import BucketError
 from veilvit_shared.errors import BusyError, DiskFullError, RefusedError
 from veilvit_shared.protocol.messages import ErrorReply
 
@@ -19,7 +19,6 @@ EXPLAINED = (
     HTTPException,
     ClientDisconnect,
     exc.SQLAlchemyError,
-    BucketError,
     OSError,
     Exception,
 )
@@ -33,6 +32,9 @@ _log = logging.getLogger("veilvit.server")
 
 def explain(error: Exception) -> JSONResponse:
     match error:
+        case exc.OperationalError() | exc.TimeoutError() | BucketError():
+            _log.error("Can't use the database or bucket: %s", getattr(error, "orig", error))
+            return explain(BusyError("The server can't use its storage.", "Try again shortly."))
         case RefusedError():
             return _response(error.status, error.code, error.message, error.hint)
         case RequestValidationError():
@@ -50,9 +52,6 @@ def explain(error: Exception) -> JSONResponse:
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             _log.error("The disk is full")
             return explain(DiskFullError("The server's disk is full.", "Tell its operator."))
-        case exc.OperationalError() | exc.TimeoutError() | BucketError():
-            _log.error("Can't use the database or bucket: %s", getattr(error, "orig", error))
-            return explain(BusyError("The server can't use its storage.", "Try again shortly."))
         case _:
             _log.error("A request failed", exc_info=error)
             cause = getattr(error, "strerror", None) or type(error).__name__

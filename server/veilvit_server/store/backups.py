@@ -13,8 +13,8 @@ from sqlalchemy.orm import Session
 
 from veilvit_server.settings import Settings
 from veilvit_server.store.database import Database
-from veilvit_server.store.files import FROM_A_BACKUP, Files, missing_files
-from veilvit_server.store.storage import Folder, Storage, open_storage
+from veilvit_server.store.files import FROM_A_BACKUP, Files, missing_files, open_storage
+from veilvit_server.store.storage import Folder, Storage
 from veilvit_server.store.tables import Base, File
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import refuse_existing

@@ -12,8 +12,9 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from veilvit_server.settings import MIB, Settings
+from veilvit_server.store.bucket import Bucket
 from veilvit_server.store.database import Database
-from veilvit_server.store.storage import open_storage
+from veilvit_server.store.storage import Folder, Storage
 from veilvit_server.store.tables import File, Model
 from veilvit_shared.errors import (
     BusyError,
@@ -163,6 +164,13 @@ class Files:
             self.storage.remove(*some)
             with self.database.writing() as session:
                 session.execute(delete(File).where(File.id.in_(some)))
+
+
+def open_storage(settings: Settings) -> Storage:
+    url = settings.files_url
+    for folder in ("scratch",) if url else ("scratch", "files"):
+        (settings.data / folder).mkdir(exist_ok=True)
+    return Bucket(settings.data, url) if url else Folder(settings.data)
 
 
 def missing_files(count: int | None = None) -> MissingFileError:

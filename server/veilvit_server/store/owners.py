@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 
 from veilvit_server.settings import Settings
 from veilvit_server.store.database import Database
-from veilvit_server.store.storage import open_storage
+from veilvit_server.store.files import open_storage
 from veilvit_server.store.tables import File, Model, Owner, Token, Version
 from veilvit_shared.errors import InputError, TokenError
 from veilvit_shared.files import replace_private

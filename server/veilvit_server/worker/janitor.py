@@ -5,9 +5,8 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from obstore.exceptions import BaseError as BucketError
 from sqlalchemy import delete, exists
 
 from veilvit_server.serving.loaded_models import LoadedModels
@@ -37,8 +36,7 @@ def keeping_tidy(files: Files, models: LoadedModels, settings: Settings) -> Iter
             if stopping.wait(pause):
                 return
 
-    with suppress(BucketError):  # the next listing will tell
-        files.reconcile()
+    files.reconcile()
     threading.Thread(target=work, daemon=True).start()
     try:
         yield
