@@ -20,7 +20,7 @@ from veilvit_owner.watermark.mark import Mark
 from veilvit_owner.watermark.registration import CONTROL_PHOTOS
 from veilvit_owner.workflow.export import for_timm
 from veilvit_owner.workflow.pretrained import Backbone, find_backbone, public_weights
-from veilvit_owner.workflow.recipes import choose_recipe, from_a_zero_head
+from veilvit_owner.workflow.recipes import choose_recipe
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.network import TileNetwork, Weights, on_a_grid
 from veilvit_shared.protocol.messages import NetworkSpec, Recipe
@@ -169,7 +169,7 @@ class Subject:
         """All share the owner's keys, which can only make the innocent look more like the owner."""
         keys = seeded_keys(self.options, photos._replace(side=self.shares[0].side))
         recipe = choose_recipe("default", keys, len(photos.train), self.epochs)
-        recipe = from_a_zero_head(recipe, **change)
+        recipe = recipe.model_copy(update=change)
         return self.runs.train(f"{self.title}: {title}", keys, recipe, photos, start=start)
 
 
@@ -194,7 +194,7 @@ class ResnetSubject(Subject):
         classes, title = keys.network.classes, f"{self.title}: {title}"
         head = {"head.weight": torch.zeros(classes, 512), "head.bias": torch.zeros(classes)}
         start = start or Trained(RESNET.name, keys, Resnet(keys.network, self.public | head), 0)
-        recipe = from_a_zero_head(recipe, **change)
+        recipe = recipe.model_copy(update=change)
         return self.runs.train(title, keys, recipe, photos, start=start, build=Resnet)
 
 

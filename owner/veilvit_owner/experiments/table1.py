@@ -8,7 +8,7 @@ from veilvit_owner.experiments.inputs import Photos, conventional, seeded_keys
 from veilvit_owner.experiments.runs import Runs, Trained
 from veilvit_owner.keystore.plan import RecipeName
 from veilvit_owner.options import Options
-from veilvit_owner.workflow.recipes import mismatch_recipe, paper_recipe
+from veilvit_owner.workflow.recipes import paper_recipe, restricted_recipe
 from veilvit_shared.errors import InputError
 from veilvit_shared.protocol.messages import Recipe
 
@@ -38,7 +38,7 @@ def restricted(backbone: str, blocks: float = 0, values: float = 0) -> Options:
 
 def common_recipe(name: RecipeName, photos: Photos, epochs: int | None) -> Recipe:
     """One for all rows, so that only the keys differ."""
-    return paper_recipe(epochs) if name == "paper" else mismatch_recipe(len(photos.train), epochs)
+    return paper_recipe(epochs) if name == "paper" else restricted_recipe(len(photos.train), epochs)
 
 
 def plain_model(runs: Runs, photos: Photos, backbone: str, recipe: Recipe) -> Trained:

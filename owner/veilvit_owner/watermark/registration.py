@@ -15,7 +15,7 @@ from veilvit_owner.watermark.mark import Mark
 from veilvit_owner.watermark.record import Commitment, Record, model_hash
 from veilvit_owner.workflow.export import trained_weights
 from veilvit_owner.workflow.pretrained import encrypted_backbone, find_backbone, public_weights
-from veilvit_owner.workflow.recipes import choose_recipe, from_a_zero_head
+from veilvit_owner.workflow.recipes import choose_recipe
 from veilvit_owner.workflow.remote import Remote
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import replace_private
@@ -64,7 +64,7 @@ def _control(keys: Keys, sample: Sample) -> Weights:
     network = build_network(keys.network, encrypted_backbone(keys))
     tiles, labels = keys.cipher.encrypt(sample.pixels), np.array(keys.labels(sample.labels))
     one = Examples(tiles[:1], labels[:1])  # with a single epoch, validation has nothing to choose
-    recipe = from_a_zero_head(choose_recipe("default", keys, CONTROL_PHOTOS, epochs=1), seed=1)
+    recipe = choose_recipe("default", keys, CONTROL_PHOTOS, epochs=1)
     FineTuning(network, Examples(tiles, labels), one, recipe, choose_hardware()).run()
     return network.cpu().state_dict()
 

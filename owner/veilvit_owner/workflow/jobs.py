@@ -24,8 +24,9 @@ class Training(NamedTuple):
         last_recipe = name_of(job.recipe) if (job := model.job) else plan.recipe
         recipe = self.recipe or last_recipe
         if job and not changed and (job.revision, last_recipe) == (model.revision, recipe):
-            epochs = epochs or job.recipe.epochs
-            if epochs == job.recipe.epochs and job.state not in ("failed", "cancelled"):
+            last_epochs = None if job.recipe.patience else job.recipe.epochs
+            epochs = epochs or last_epochs
+            if epochs == last_epochs and job.state not in ("failed", "cancelled"):
                 return None
         planned = plan.epochs if recipe == plan.recipe else None  # they suit no other recipe
         return choose_recipe(recipe, state.keys, photos, epochs or planned)
@@ -58,7 +59,8 @@ def _until_it_ends(owned: OwnedModel) -> ModelInfo:
         progress = job.progress
         for result in progress.history[epochs_told:]:
             reporter.note(
-                f"Epoch {result.epoch} of {job.recipe.epochs}: loss {result.train_loss:.3f}, "
+                f"Epoch {result.epoch} of {'at most ' * bool(job.recipe.patience)}"
+                f"{job.recipe.epochs}: loss {result.train_loss:.3f}, "
                 f"validation accuracy {result.validation_accuracy:.3f}"
             )
         epochs_told = len(progress.history)

@@ -19,16 +19,11 @@ def check_training(epochs: int | None, recipe: str | None = None) -> None:
 def choose_recipe(name: RecipeName, keys: Keys, photos: int, epochs: int | None) -> Recipe:
     if name == "paper":
         return paper_recipe(epochs)
-    # Any other model has a mismatch to learn from its first layer on, so nothing can be frozen.
-    if keys.network.reads_whole_photos and not (keys.fixed_blocks or keys.fixed_pixels):
-        return Recipe(
-            epochs=epochs or _epochs(photos, least=1, views=1000),
-            batch_size=_batch_size(photos),
-            frozen_blocks=keys.network.depth // 2,
-            tile_keep=0.5,
-        )
-    recipe = mismatch_recipe(photos, epochs)
-    if keys.network.geometry.has_positions and not keys.network.ordered:  # a ViT in mosaic
+    if keys.network.reads_whole_photos:
+        restricted = keys.fixed_blocks or keys.fixed_pixels
+        return (restricted_recipe if restricted else _whole_photo_recipe)(photos, epochs)
+    recipe = _scrambled_recipe(photos, epochs)
+    if keys.network.geometry.has_positions:  # a ViT in mosaic
         loose_tiles = {"learning_rate": 1.5e-4, "tile_loss": 0.5, "answer_in_sets": True}
         return recipe.model_copy(update=loose_tiles)
     return recipe
@@ -38,12 +33,39 @@ def name_of(recipe: Recipe) -> RecipeName:
     return "paper" if recipe == paper_recipe(recipe.epochs) else "default"
 
 
-def mismatch_recipe(photos: int, epochs: int | None) -> Recipe:
+def _whole_photo_recipe(photos: int, epochs: int | None) -> Recipe:
+    """Few photos get a lower rate, since Adam's steps are as large for few as for many."""
+    return _until_level(photos, epochs, patience=1, most=20).model_copy(
+        update={"learning_rate": 1e-4 * min(math.sqrt(photos / 1000), 1), "tile_keep": 0.5}
+    )
+
+
+def restricted_recipe(photos: int, epochs: int | None) -> Recipe:
+    """The model has the difference between its two keys to learn, which takes every tile."""
+    recipe = _until_level(photos, epochs, patience=2, most=50)
+    return recipe.model_copy(update={"learning_rate": 1.5e-4})
+
+
+def _until_level(photos: int, epochs: int | None, patience: int, most: int) -> Recipe:
+    """A small set's epochs are short and its validation is noisy, so it is given longer."""
     return Recipe(
-        epochs=epochs or _epochs(photos, least=4, views=12_000),
+        epochs=epochs or most,
+        patience=None if epochs else patience * min(math.ceil(500 / photos), 3),
+        cool_down=True,
+        batch_size=_batch_size(photos),
+        label_smoothing=0.1,
+        balance_classes=True,
+        averaging=0.3 / (epochs or most),
+    )
+
+
+def _scrambled_recipe(photos: int, epochs: int | None) -> Recipe:
+    return Recipe(
+        epochs=epochs or max(min(math.ceil(12_000 / photos), 20), 4),
         batch_size=_batch_size(photos),
         learning_rate=7e-5,
         label_smoothing=0.1,
+        balance_classes=True,
         tile_keep=0.25,
         averaging=0.2,
     )
@@ -80,15 +102,5 @@ def thesis_recipe(epochs: int | None) -> Recipe:
     )
 
 
-def from_a_zero_head(recipe: Recipe, **more: object) -> Recipe:
-    """Its layers are sure to be trained. On a few photos, a fitted head could win alone."""
-    return recipe.model_copy(update={"head_start": "zero", "head_learning_rate": 2e-3} | more)
-
-
 def _batch_size(photos: int) -> int:
     return min(max(photos // 8, 4), 16)  # a few photos must still make several steps
-
-
-def _epochs(photos: int, least: int, views: int) -> int:
-    """Enough epochs for the model to see about `views` images, within bounds."""
-    return max(least, min(math.ceil(views / photos), 20))

@@ -112,7 +112,9 @@ class EpochSchedule(Message):
 class Recipe(Message):
     """How to fine-tune."""
 
-    epochs: int = Field(ge=1, le=MAX_EPOCHS)
+    epochs: int = Field(ge=1, le=MAX_EPOCHS)  # at most, if there is `patience`
+    patience: int | None = Field(default=None, ge=1, le=MAX_EPOCHS)  # epochs with no gain
+    cool_down: bool = False  # the rate is constant until the last epoch, which uses all tiles
     batch_size: int = Field(default=32, ge=1, le=256)
     learning_rate: float = Field(default=1e-4, gt=0, le=1)
     head_learning_rate: float = Field(default=3e-4, gt=0, le=1)
@@ -122,6 +124,7 @@ class Recipe(Message):
     clip_gradients: bool = True
     weight_decay: Share = 0.05
     label_smoothing: Share = 0
+    balance_classes: bool = False
     dropout: float = Field(default=0, ge=0, lt=1)  # before the head
     tile_keep: float = Field(default=1, gt=0, le=1)
     tile_loss: float = Field(default=0, ge=0, le=10)  # the weight of classifying each tile alone
@@ -151,20 +154,13 @@ class Progress(Message):
     fraction: Share = 0
     seconds_left: float | None = Field(default=None, ge=0, le=1e9)
     history: list[EpochResult] = Field(default=[], max_length=MAX_EPOCHS + 1)
+    kept_epoch: int | None = None
+    validation_images: int | None = Field(default=None, ge=1, lt=2**31)
 
     @property
     def best(self) -> EpochResult | None:
-        """The epoch that is kept: by validation accuracy, then by validation loss.
-
-        Epoch 0 has trained only the head, so a lead that may be luck is not enough for it. But if
-        it makes no mistake, training must do better: on very few photos it can do harm unseen.
-        """
-
-        def merit(result: EpochResult) -> tuple[float, float]:
-            handicap = 0.05 * (result.epoch == 0 and result.validation_accuracy < 1)
-            return result.validation_accuracy - handicap, -result.validation_loss
-
-        return max(self.history, key=merit, default=None)
+        """The epoch that is kept."""
+        return next((each for each in self.history if each.epoch == self.kept_epoch), None)
 
 
 class JobEvent(Message):
@@ -211,6 +207,7 @@ class VersionInfo(Message):
     images: int
     classes: int = Field(ge=2, le=MAX_CLASSES)
     validation_accuracy: Share | None
+    progress: Progress = Progress()  # of the job that made it
     serving: Serving
     preparing: bool = False  # it answers in fp32 until a faster precision has been tried
     comparison: Comparison | None

@@ -29,6 +29,13 @@ def ridge(features: Tensor, labels: Tensor, classes: int) -> Ridge:
     return Ridge(weight.float(), (duals.sum(dim=0) - weight @ mean).float(), left_out.float())
 
 
+def balanced(fit: Ridge, labels: Tensor) -> Ridge:
+    """With biases that would favour no class, were all classes equally common."""
+    weights = 1 / torch.bincount(labels)[labels]
+    leaning = weights @ fit.left_out / weights.sum()
+    return Ridge(fit.weight, fit.bias - leaning, fit.left_out - leaning)
+
+
 def calibrating_scale(scores: Tensor, labels: Tensor) -> float:
     """The factor that best turns scores into logits: temperature scaling.
 

@@ -23,10 +23,11 @@ from veilvit_shared.nn.cuda_graphs import Graphed
 from veilvit_shared.nn.hardware import Hardware
 from veilvit_shared.nn.network import TileNetwork, Weights, in_sets, scale, tiles_at
 from veilvit_shared.protocol.messages import EpochResult, Progress, Recipe
-from veilvit_shared.training.closed_form import calibrating_scale, ridge
+from veilvit_shared.training.closed_form import balanced, calibrating_scale, ridge
 from veilvit_shared.training.distributed import ProcessGroup
 from veilvit_shared.training.examples import Examples, Indices, Tiles, class_by_class, pieces
 from veilvit_shared.training.optimiser import Optimiser
+from veilvit_shared.training.stopping import kept_epoch, last_epoch
 
 _HEAD_START_IMAGES = (320, 2048)  # at least and at most
 _HEAD_START_A_CLASS = 16
@@ -57,7 +58,7 @@ class Callback:
 
 @dataclass
 class FineTuning:
-    """`run` trains the network, and leaves it with the weights of its best epoch."""
+    """`run` trains the network, and leaves it with the weights of the epoch that is kept."""
 
     network: TileNetwork
     train: Examples
@@ -71,12 +72,15 @@ class FineTuning:
         self.network.to(self.hardware.device)
         self._labels = torch.tensor(self.train.labels, device=self.hardware.device)
         self._batches = math.ceil(len(self._labels) / self.recipe.batch_size)
-        self._steps = self.recipe.epochs * self._batches
-        self._optimiser = Optimiser(self.network, self.recipe, self._steps)
+        self._optimiser = Optimiser(self.network, self.recipe, self.recipe.epochs * self._batches)
+        counts = torch.bincount(self._labels, minlength=self.network.spec.classes).clamp(min=1)
+        # With these added to its logits, a network need not learn which classes are common.
+        self._log_prior = (counts / counts.max()).log() * self.recipe.balance_classes
         # A larger batch is taken in pieces, so that no recipe can ask for unbounded memory.
         self._piece = 64 if self.hardware.is_gpu else 16
         self._step, self._epoch_loss = 0, 0.0
         self._history: list[EpochResult] = []
+        self._last_epoch = last_epoch(self.recipe, self._history)
         self._best: Weights = {}
 
     def run(self) -> Progress:
@@ -92,7 +96,7 @@ class FineTuning:
             model = DistributedDataParallel(model)
         self._backward = self._backward_pass(model)
         started, first_step = time.monotonic(), self._step
-        for epoch in range(self._step // self._batches + 1, self.recipe.epochs + 1):
+        while (epoch := self._step // self._batches + 1) <= self._last_epoch:
             random = np.random.default_rng([self.recipe.seed, 0, epoch])
             batches = np.array_split(random.permutation(len(self._labels)), self._batches)
             for images in batches[self._step % self._batches :]:
@@ -106,10 +110,16 @@ class FineTuning:
         self.network.load_state_dict(self._best, strict=False)
         return self._progress(0)
 
+    @property
+    def _steps(self) -> int:
+        return self._last_epoch * self._batches
+
     def _learn(self, model: nn.Module, images: Indices, epoch: int) -> None:
         """One step of the optimiser."""
         random, group = np.random.default_rng([self.recipe.seed, 2, self._step]), self.group
-        places, gains = self._places(images, random), self._dropout(images, random)
+        cooling = self.recipe.cool_down and epoch == self._last_epoch
+        places = None if cooling else self._places(images, random)
+        gains = self._dropout(images, random)
         mine = np.arange(len(images))[group.rank :: group.world_size]
         # A process with no image must still take part, so it takes one that counts for nothing.
         weight = group.world_size / len(images) if len(mine) else 0
@@ -127,7 +137,7 @@ class FineTuning:
         if stop:
             raise StoppedError
         self._epoch_loss += _finite(mean_loss, epoch) / self._batches
-        self._optimiser.step(self._step)
+        self._optimiser.step(self._step, self._steps)
         self._step += 1
 
     def _backward_pass(self, model: nn.Module) -> Callable[..., Tensor]:
@@ -147,7 +157,7 @@ class FineTuning:
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """For logits of (images, tokens, classes), summed over the images."""
-        smoothing = self.recipe.label_smoothing
+        smoothing, logits = self.recipe.label_smoothing, logits + self._log_prior
         cross_entropy = partial(functional.cross_entropy, label_smoothing=smoothing)
         loss = cross_entropy(logits.mean(dim=1), labels)
         if self.recipe.tile_loss:  # so that a few telling tiles can't carry all the others
@@ -174,8 +184,8 @@ class FineTuning:
             validation_accuracy=right / len(labels),
         )
         self._history.append(result)
-        self._epoch_loss = 0
-        if self._progress(0).best == result:
+        self._epoch_loss, self._last_epoch = 0, last_epoch(self.recipe, self._history)
+        if self._progress(0).kept_epoch == epoch:
             trained = self._optimiser.trained
             self._best = {n: network.get_parameter(n).to("cpu", copy=True) for n in trained}
 
@@ -185,22 +195,17 @@ class FineTuning:
         network, classes = self.network, self.network.spec.classes
         count = np.clip(_HEAD_START_A_CLASS * classes, *_HEAD_START_IMAGES)
         images = class_by_class(self.train.labels)[:count]  # so that rare ones are in it
-        whole = len(images) == len(self._labels)
         random, features = np.random.default_rng([self.recipe.seed, 1]), []
         for piece in pieces(images, self._piece):
-            # Where it only starts training off, it sees the images as training will.
-            quick = not whole and (self.recipe.frozen_blocks or self.recipe.answer_in_sets)
+            quick = self.recipe.cool_down or self.recipe.answer_in_sets  # it sees as training will
             with self.hardware.autocast():
                 places = self._places(piece, random) if quick else None
                 features.append(self._features(network, self.train.tiles[piece], places))
         fit = ridge(torch.cat(features), self._labels[images], classes)
+        if self.recipe.balance_classes:
+            fit = balanced(fit, self._labels[images])
         factor = calibrating_scale(fit.left_out, self._labels[images])
         network.head.load_state_dict({"weight": factor * fit.weight, "bias": factor * fit.bias})
-        # With very few photos, training can do harm. A head that saw only some would win by luck.
-        if whole:
-            loss = functional.cross_entropy(factor * fit.left_out, self._labels[images])
-            self._epoch_loss = loss.item()
-            self._validate(network, 0)
 
     def _features(self, network: TileNetwork, tiles: Tiles, some: Indices | None = None) -> Tensor:
         """(images, tiles, values) to (images, width), as for a query or from `some` places."""
@@ -229,6 +234,8 @@ class FineTuning:
             fraction=self._step / self._steps,
             seconds_left=seconds_a_step * (self._steps - self._step),
             history=self._history,
+            kept_epoch=kept_epoch(self._history, len(self.validation.labels)),
+            validation_images=len(self.validation.labels),
         )
 
     def _state(self) -> Weights:
@@ -248,6 +255,7 @@ class FineTuning:
         self._history = [
             EpochResult(**dict(zip(EpochResult.model_fields, r, strict=True))) for r in rows
         ]
+        self._last_epoch = last_epoch(self.recipe, self._history)
         if rows:
             self._best = {name: state[f"best/{name}"] for name in self._optimiser.trained}
 

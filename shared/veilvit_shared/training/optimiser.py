@@ -42,8 +42,14 @@ class Optimiser:
         self.averaged: TileNetwork = self._mean.module if self._mean else network
 
     @torch.no_grad()
-    def step(self, number: int) -> None:
-        if self._recipe.schedule:
+    def step(self, number: int, planned: int) -> None:
+        """With `patience`, the number of steps that are `planned` changes on the way."""
+        if self._recipe.cool_down:
+            an_epoch = self._steps // self._recipe.epochs
+            warmed = (number + 1) / max(_WARM_UP_SHARE * an_epoch, _LEAST_WARM_UP)
+            for group in self._torch.param_groups:
+                group["lr"] = min(warmed, (planned - number) / an_epoch, 1) * group["lr_scale"]
+        elif self._recipe.schedule:
             self._scheduler.step(number * self._recipe.epochs // self._steps)
         else:
             self._scheduler.step(number)
