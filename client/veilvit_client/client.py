@@ -33,20 +33,28 @@ class Score:
 
 @dataclass(frozen=True)
 class Prediction:
-    label: str
-    confidence: float
+    label: str | None  # None if the photo is unfamiliar
+    confidence: float  # of the top class
     top: list[Score]
     version: int | None = None  # of the model, if a server answered
+    familiar: bool | None = None  # None if the version can't tell
 
     @classmethod
     def from_logits(
-        cls, logits: NDArray[np.float32], classes: list[str], top: int, version: int | None = None
+        cls,
+        logits: NDArray[np.float32],
+        classes: list[str],
+        top: int,
+        version: int | None = None,
+        familiar: bool | None = None,
     ) -> Self:
         """For one row of `logits` in the order of `classes`, listing the `top` likeliest."""
         odds = np.exp(logits.astype(np.float64) - logits.max())
         ranked = np.argsort(-odds, kind="stable")[: max(top, 1)]
-        scores = [Score(classes[i], float(odds[i] / odds.sum())) for i in ranked]
-        return cls(scores[0].label, scores[0].confidence, scores, version)
+        shares = (odds / odds.sum()).tolist()
+        scores = [Score(classes[number], shares[number]) for number in ranked]
+        label = None if familiar is False else scores[0].label
+        return cls(label, scores[0].confidence, scores, version, familiar)
 
 
 class Client(AbstractContextManager["Client"]):
@@ -136,7 +144,7 @@ class Client(AbstractContextManager["Client"]):
 
         A version from before a class was added has no score for that class.
         """
-        return self._ask(tiles)[0]
+        return self._ask(tiles)[0]["logits"]
 
     def name(self, logits: NDArray[np.float32], top: int = 3) -> Prediction:
         """One row of `logits`, as the `top` classes and their confidences."""
@@ -144,12 +152,15 @@ class Client(AbstractContextManager["Client"]):
 
     def predict_encrypted(self, tiles: Pixels, *, top: int = 3) -> list[Prediction]:
         """The `top` classes for up to 64 images' encrypted `tiles`."""
-        logits, version = self._ask(tiles)
+        outputs, version = self._ask(tiles)
+        known = "unfamiliarity" in outputs
+        flags = (outputs["unfamiliarity"] <= 1).tolist() if known else [None] * len(tiles)
         return [
-            Prediction.from_logits(row, self.invitation.classes, top, version) for row in logits
+            Prediction.from_logits(row, self.invitation.classes, top, version, familiar)
+            for row, familiar in zip(outputs["logits"], flags, strict=True)
         ]
 
-    def _ask(self, tiles: Pixels) -> tuple[NDArray[np.float32], int | None]:
+    def _ask(self, tiles: Pixels) -> tuple[inference.Outputs, int | None]:
         if tiles.dtype != np.uint8:
             raise InputError(
                 f"Tiles must be uint8, not {tiles.dtype}.", "Make them with `encrypt`."
@@ -159,11 +170,13 @@ class Client(AbstractContextManager["Client"]):
         least = max(len(self.invitation.classes) - self.invitation.added_classes, 2)
         try:
             json_length = headers.get(inference.JSON_LENGTH_HEADER)
-            answer, binary = inference.split_body(body, json_length, inference.Answer)
-            logits = inference.read_tensor(answer.outputs[0], binary, "logits", "FP32")
+            answer, values = inference.split_body(body, json_length, inference.Answer)
+            logits = (outputs := inference.read_outputs(answer, values))["logits"]
+            if "unfamiliarity" in outputs and outputs["unfamiliarity"].shape != (len(tiles),):
+                raise ValueError("it has no unfamiliarity for each image")
             if logits.ndim != 2 or len(logits) != len(tiles) or logits.shape[1] < least:
                 raise ValueError(f"the scores have shape {logits.shape}")
-            if not np.isfinite(logits).all():
+            if not all(np.isfinite(each).all() for each in outputs.values()):
                 raise ValueError("the scores are not finite numbers")
         except ValueError as error:
             raise self._connection.bad_reply(str(error)) from None
@@ -172,4 +185,4 @@ class Client(AbstractContextManager["Client"]):
                 f"Model {self.invitation.model!r} has classes that this invitation lacks.",
                 "Ask the owner for a new invitation.",
             )
-        return logits, int(answer.model_version) if answer.model_version else None
+        return outputs, int(answer.model_version) if answer.model_version else None

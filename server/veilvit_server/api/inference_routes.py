@@ -25,7 +25,6 @@ from veilvit_shared.errors import (
     RefusedError,
     TooLargeError,
 )
-from veilvit_shared.nn.network import Logits
 from veilvit_shared.protocol import inference
 from veilvit_shared.protocol.messages import NetworkSpec, Serving
 
@@ -110,12 +109,15 @@ def model_metadata(name: Name, request: Request) -> dict[str, Any]:
     spec = network_of(model, found) if found else NetworkSpec(**model.network)
     with request.app.state.files.database.reading() as session:
         numbers = [str(each.number) for each in versions_of(session, model)]
+    outputs = [{"name": "logits", "datatype": "FP32", "shape": [-1, spec.classes]}]
+    if found and found.familiarity_file:
+        outputs.append({"name": "unfamiliarity", "datatype": "FP32", "shape": [-1]})
     return {
         "name": model.name,
         "versions": numbers,
         "platform": "veilvit",
         "inputs": [{"name": "tiles", "datatype": "UINT8", "shape": [-1, spec.tiles, spec.values]}],
-        "outputs": [{"name": "logits", "datatype": "FP32", "shape": [-1, spec.classes]}],
+        "outputs": outputs,
     }
 
 
@@ -142,17 +144,18 @@ async def infer(name: Name, request: Request) -> Response:
         query, tiles = _read(model, spec, body, json_length)
     else:
         query, tiles = await run_in_threadpool(_read, model, spec, body, json_length)
-    servable = Servable(served.file, served.int8_file, spec, Serving(**served.serving))
-    with files.opening(served.file, served.int8_file):
+    stored = (served.file, served.int8_file, served.familiarity_file)
+    servable = Servable(*stored, spec, Serving(**served.serving))
+    with files.opening(*stored):
         if isinstance(runner := engine.models.get(servable), Future):
             runner = await asyncio.shield(asyncio.wrap_future(runner))  # others may wait for it too
-    logits = await _unless_gone(request, engine.submit(model.owner_id, runner, tiles))
-    IMAGES.inc(len(logits))
-    body, headers = inference.encode_answer(model.name, served.number, query, logits)
+    outputs = await _unless_gone(request, engine.submit(model.owner_id, runner, tiles))
+    IMAGES.inc(len(tiles))
+    body, headers = inference.encode_answer(model.name, served.number, query, outputs)
     return Response(body, headers=headers)
 
 
-async def _unless_gone(request: Request, answer: Future[Logits]) -> Logits:
+async def _unless_gone(request: Request, answer: Future[inference.Outputs]) -> inference.Outputs:
     """Once the body is read, the only message that can come is that the caller has gone."""
     gone = asyncio.ensure_future(request.receive())
     answered = asyncio.wrap_future(answer)

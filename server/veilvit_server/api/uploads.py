@@ -89,7 +89,7 @@ class Upload:
     def _keep(
         self, file: str, path: Path, counts: Counts, source: str | None, as_base: bool
     ) -> None:
-        with self._files.keeping(file, path) as session:
+        with self._files.keeping({file: path}) as session:
             model = self._catalogue.find(session, self._model.name)  # it may have changed since
             row = session.get_one(File, file)
             if as_base and model.base_file:

@@ -21,7 +21,7 @@ from veilvit_server.settings import MIB, Settings
 from veilvit_server.store.storage import Storage
 from veilvit_shared.errors import BusyError
 from veilvit_shared.nn.hardware import choose_hardware
-from veilvit_shared.nn.network import Logits
+from veilvit_shared.protocol.inference import Outputs
 
 _PACE_WEIGHT = 0.2  # of the latest batch, in the running mean
 
@@ -30,8 +30,8 @@ _PACE_WEIGHT = 0.2  # of the latest batch, in the running mean
 class _Query:
     runner: Runner
     tiles: NDArray[np.uint8]
-    rows: dict[int, Logits] = field(default_factory=dict)
-    answer: Future[Logits] = field(default_factory=Future)
+    rows: dict[int, Outputs] = field(default_factory=dict)
+    answer: Future[Outputs] = field(default_factory=Future)
 
 
 _Image = tuple[_Query, int]
@@ -79,7 +79,7 @@ class Engine:
         if queue and len(queue.images) * queue.pace * len(self._waiting) > self._longest_wait:
             raise BusyError("The server has too many queries waiting.", "Try again shortly.")
 
-    def submit(self, owner: str, runner: Runner, tiles: NDArray[np.uint8]) -> Future[Logits]:
+    def submit(self, owner: str, runner: Runner, tiles: NDArray[np.uint8]) -> Future[Outputs]:
         """Cancel the answer, and the images that still wait are dropped."""
         query = _Query(runner, tiles)
         with self._changed:
@@ -136,14 +136,15 @@ class Engine:
 
 def _answer(batch: list[_Image], alone: bool) -> None:
     try:
-        logits = batch[0][0].runner(np.stack([query.tiles[row] for query, row in batch]), alone)
+        outputs = batch[0][0].runner(np.stack([query.tiles[row] for query, row in batch]), alone)
     except Exception as error:
         for query, _ in batch:
             with suppress(InvalidStateError):
                 query.answer.set_exception(error)
         return
-    for (query, row), scores in zip(batch, logits, strict=True):
-        query.rows[row] = scores
+    for number, (query, row) in enumerate(batch):
+        query.rows[row] = {name: values[number] for name, values in outputs.items()}
         if len(query.rows) == len(query.tiles):
             with suppress(InvalidStateError):  # another lane was first, or the client has gone
-                query.answer.set_result(np.stack([query.rows[n] for n in sorted(query.rows)]))
+                rows = [query.rows[n] for n in range(len(query.tiles))]
+                query.answer.set_result({n: np.stack([r[n] for r in rows]) for n in outputs})

@@ -1,18 +1,16 @@
 """Choosing the fastest precision in which a model still gives its fp32 answers."""
 
-import dataclasses
-from collections.abc import Callable
-
 import numpy as np
 from numpy.typing import NDArray
 
+from veilvit_server.serving.familiarity import Familiarity
 from veilvit_server.serving.int8 import quantise
 from veilvit_server.serving.runner import Runner
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.hardware import Hardware, processor
-from veilvit_shared.nn.network import Logits, Weights, in_sets
+from veilvit_shared.nn.network import Weights, in_sets
 from veilvit_shared.protocol.messages import NetworkSpec, ServedPrecision, Serving
-from veilvit_shared.training.examples import Examples, Tiles, class_by_class, pieces
+from veilvit_shared.training.examples import Examples, class_by_class, pieces
 
 LEAST_AGREEMENT, MOST_ACCURACY_LOST = 0.99, 0.005
 _CALIBRATION_IMAGES = 12
@@ -34,22 +32,28 @@ def prepare(
     extra = others[: max(_LEAST_IMAGES - len(labels), 0)]
     cpu = processor() if hardware.is_gpu else hardware
     sample = in_sets(train.tiles[calibrating], set_size)
-    int8 = quantise(build_network(spec, weights), sample) if cpu.int8 else {}
+    int8 = (
+        quantise(build_network(spec, Familiarity.take_from(weights)[1]), sample) if cpu.int8 else {}
+    )
 
-    def answers(runner: Callable[[Tiles], Logits]) -> NDArray[np.intp]:
+    def answers(runner: Runner) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+        """Each image's top class, and whether it is unfamiliar."""
         checked = ((validation, np.arange(len(labels))), (train, extra))
-        batches = (each.tiles[piece] for each, images in checked for piece in pieces(images, 16))
-        return np.concatenate([runner(tiles).argmax(axis=1) for tiles in batches])
+        found = [runner(each.tiles[n]) for each, images in checked for n in pieces(images, 16)]
+        classes = np.concatenate([each["logits"].argmax(axis=1) for each in found])
+        return classes, np.concatenate([each.get("unfamiliarity", [0]) for each in found]) > 1
 
     plain = Serving(set_size=set_size)
-    wanted = answers(Runner(spec, weights, {}, plain, dataclasses.replace(hardware, bf16=False)))
+    wanted, unfamiliar = answers(Runner(spec, weights, {}, plain, hardware))
 
     def agreement(serving: Serving, on: Hardware) -> float | None:
         """On validation, if it passes."""
-        given, count = answers(Runner(spec, weights, int8, serving, on)), len(labels)
+        (given, flagged), count = answers(Runner(spec, weights, int8, serving, on)), len(labels)
         lost = np.mean(wanted[:count] == labels) - np.mean(given[:count] == labels)
         agreed = float(np.mean(given[:count] == wanted[:count]))
-        passes = min(agreed, np.mean(given == wanted)) >= LEAST_AGREEMENT
+        passes = (
+            min(agreed, np.mean(given == wanted), np.mean(flagged == unfamiliar)) >= LEAST_AGREEMENT
+        )
         return agreed if passes and lost <= MOST_ACCURACY_LOST else None
 
     on_gpu = plain.model_copy(update={"gpu_precision": "bf16"})

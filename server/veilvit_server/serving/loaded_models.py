@@ -24,6 +24,7 @@ _LOADS_AT_A_TIME = 8  # most of them wait for the storage, and must not hold up 
 class Servable(NamedTuple):
     file: str
     int8_file: str | None
+    familiarity_file: str | None
     spec: NetworkSpec
     serving: Serving
 
@@ -86,12 +87,18 @@ class LoadedModels:
         size = copies * weights_bytes(model.spec)
         try:
             int8 = load_weights(self._storage, usable) if usable else {}
+            more = load_weights(self._storage, f) if (f := model.familiarity_file) else {}
             with self._storage.local(model.file) as path, self._compiling:
                 with self._lock:
                     while self._loaded and size + self.size > self._budget:
                         self._loaded.popitem(last=False)
                 runner = Runner(
-                    model.spec, _copied(path), int8, model.serving, self._hardware, self._lanes
+                    model.spec,
+                    _copied(path) | more,
+                    int8,
+                    model.serving,
+                    self._hardware,
+                    self._lanes,
                 )
                 with self._lock:
                     self._loaded[model.file] = _Loaded(model, runner, size)

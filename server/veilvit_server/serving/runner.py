@@ -8,10 +8,12 @@ import torch
 from numpy.typing import NDArray
 
 from veilvit_server.serving.compiled import Compiled
+from veilvit_server.serving.familiarity import Familiarity
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.cuda_graphs import Graphed
 from veilvit_shared.nn.hardware import Hardware
-from veilvit_shared.nn.network import Features, Logits, Weights, in_sets, scale
+from veilvit_shared.nn.network import Features, Weights, in_sets, scale
+from veilvit_shared.protocol.inference import Outputs
 from veilvit_shared.protocol.messages import NetworkSpec, Serving
 
 _Body = Callable[[NDArray[np.uint8], int], Features]
@@ -32,6 +34,7 @@ class Runner:
         hardware: Hardware,
         lanes: int = 1,
     ) -> None:
+        self._familiarity, weights = Familiarity.take_from(weights)
         self._head, self._lanes = [weights[f"head.{n}"].numpy() for n in ("weight", "bias")], lanes
         precision = serving.gpu_precision if hardware.is_gpu else serving.precision
         bf16 = hardware.bf16 and "bf16" in precision
@@ -42,10 +45,14 @@ class Runner:
             int8 = int8 if hardware.int8 and "int8" in precision else {}
             self._body = Compiled(spec, weights, int8, serving.set_size, bf16, {1, lanes})
 
-    def __call__(self, tiles: NDArray[np.uint8], alone: bool = True) -> Logits:
+    def __call__(self, tiles: NDArray[np.uint8], alone: bool = True) -> Outputs:
         """A caller that is `alone` gets every core."""
         weight, bias = self._head
-        return self._body(tiles, 1 if alone else self._lanes) @ weight.T + bias
+        features = self._body(tiles, 1 if alone else self._lanes)
+        outputs = {"logits": features @ weight.T + bias}
+        if self._familiarity:
+            outputs["unfamiliarity"] = self._familiarity.distances(features)
+        return outputs
 
 
 def _on_a_gpu(

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from sqlalchemy import delete, func, select, update
@@ -94,25 +94,27 @@ class Files:
             _log.warning("Can't remove files yet: %s", error)
 
     @contextmanager
-    def keeping(self, file: str, source: Path) -> Iterator[Session]:
-        """Store a reserved file. It is kept only if the block's transaction goes through."""
-        self.storage.put(file, source)
+    def keeping(self, sources: dict[str, Path]) -> Iterator[Session]:
+        """Store reserved files. They are kept only if the block's transaction goes through."""
+        for file, source in sources.items():
+            self.storage.put(file, source)
         with self.writing() as session:
-            row = session.get(File, file)
-            if row is None or row.model_id is None or row.remove_after == 0:
-                self.storage.remove(file)
-                raise RevisionError("The model was changed or deleted meanwhile.")
-            row.remove_after = None
+            for file in sources:
+                row = session.get(File, file)
+                if row is None or row.model_id is None or row.remove_after == 0:
+                    self.storage.remove(*sources)
+                    raise RevisionError("The model was changed or deleted meanwhile.")
+                row.remove_after = None
             yield session
 
     @contextmanager
-    def adding(self, model_id: str, source: Path) -> Iterator[tuple[Session, str]]:
-        """Keep a trainer's file, which is never refused for the quota."""
-        with (
-            self.reserved(model_id, source.stat().st_size) as file,
-            self.keeping(file, source) as session,
-        ):
-            yield session, file
+    def adding(self, model_id: str, *sources: Path) -> Iterator[tuple[Session, list[str]]]:
+        """Keep a trainer's files, which are never refused for the quota."""
+        with ExitStack() as held:
+            named = {
+                held.enter_context(self.reserved(model_id, s.stat().st_size)): s for s in sources
+            }
+            yield held.enter_context(self.keeping(named)), list(named)
 
     def purge(self) -> None:
         """Remove the files that are overdue, or whose model is gone."""

@@ -158,7 +158,7 @@ class JobQueue:
             return (theirs or 0) < (own or 0)
 
     def save_checkpoint(self, lease: Lease, checkpoint: Path) -> None:
-        with self._files.adding(lease.model_id, checkpoint) as (session, file):
+        with self._files.adding(lease.model_id, checkpoint) as (session, [file]):
             job = _held(session, lease)
             discard(session, job.checkpoint_file)
             job.checkpoint_file, job.deaths = file, 0
@@ -177,13 +177,14 @@ class JobQueue:
         self,
         lease: Lease,
         weights: Path,
+        familiarity: Path,
         progress: messages.Progress,
         serving: messages.Serving,
         images: int,
         comparison: messages.Comparison | None = None,
     ) -> None:
         """Add a version, serve it unless it is clearly worse, and finish the job, in one step."""
-        with self._files.adding(lease.model_id, weights) as (session, file):
+        with self._files.adding(lease.model_id, weights, familiarity) as (session, files):
             job = _held(session, lease)
             model = session.get_one(Model, lease.model_id)
             model.last_version += 1
@@ -194,7 +195,9 @@ class JobQueue:
             version = Version(
                 model_id=model.id,
                 number=model.last_version,
-                file=file,
+                file=files[0],
+                familiarity_file=files[1],
+                progress=progress.model_dump(),
                 prepare_after=None if self._settings.precision == "fp32" else 0,
                 images=images,
                 revision=model.revision,

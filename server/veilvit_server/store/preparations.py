@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sqlalchemy import select
-from sqlalchemy.orm import Session
 
 from veilvit_server.store.files import Files, discard
 from veilvit_server.store.tables import Model, Shard, Version
@@ -40,16 +39,10 @@ def claim(files: Files) -> Preparation | None:
         )
 
 
-def finish(files: Files, version: Version, serving: Serving, int8: Path | None = None) -> None:
-    def note(session: Session, file: str | None) -> None:
+def finish(files: Files, version: Version, serving: Serving, *int8: Path) -> None:
+    with files.adding(version.model_id, *int8) as (session, added):
+        file = added[0] if added else None
         if (row := session.get(Version, version.id)) and row.preparing:
             row.serving, row.int8_file, row.prepare_after = serving.model_dump(), file, None
         else:
             discard(session, file)
-
-    if int8:
-        with files.adding(version.model_id, int8) as (session, file):
-            note(session, file)
-    else:
-        with files.writing() as session:
-            note(session, None)

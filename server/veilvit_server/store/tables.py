@@ -103,7 +103,9 @@ class Version(Row):
     number: Mapped[int]
     file: Mapped[str]
     int8_file: Mapped[str | None]  # of the transformer layers alone, so no key touches it
+    familiarity_file: Mapped[str | None]  # of its features, which no key changes either
     images: Mapped[int] = mapped_column(BigInteger, default=0)
+    progress: Mapped[dict[str, Any]] = mapped_column(JSON, default=dict)
     validation_accuracy: Mapped[float | None]
     serving: Mapped[dict[str, Any]] = mapped_column(JSON, default=dict)
     revision: Mapped[int] = mapped_column(default=0)

@@ -58,6 +58,6 @@ def serve(session: Session, model: Model, version: Version) -> None:
 
 
 def remove_version(session: Session, version: Version) -> None:
-    discard(session, version.file)
-    discard(session, version.int8_file)
+    for file in (version.file, version.int8_file, version.familiarity_file):
+        discard(session, file)
     session.delete(version)

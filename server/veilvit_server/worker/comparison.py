@@ -5,9 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from veilvit_server.worker.calibration import validation_logits
-from veilvit_shared.nn.hardware import Hardware
-from veilvit_shared.nn.network import TileNetwork
+from veilvit_shared.nn.network import Features, TileNetwork
 from veilvit_shared.protocol.messages import Comparison
 from veilvit_shared.training.examples import Examples
 
@@ -17,11 +15,9 @@ _LEAST_LOSS = 0.01
 Right = NDArray[np.bool_]
 
 
-def right_answers(
-    network: TileNetwork, set_size: int | None, validation: Examples, hardware: Hardware
-) -> Right:
-    logits = validation_logits(network, set_size, validation, hardware)
-    return logits.argmax(axis=1) == validation.labels[: len(logits)]
+def right_answers(network: TileNetwork, features: Features, validation: Examples) -> Right:
+    """`features` are those of the first images."""
+    return network.logits_from(features).argmax(axis=1) == validation.labels[: len(features)]
 
 
 def compare(version: int, served: Right, new: Right) -> Comparison:

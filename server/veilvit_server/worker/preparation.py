@@ -34,9 +34,11 @@ def _prepare(files: Files, claimed: preparations.Preparation, hardware: Hardware
     if not all(shard_files.values()):
         return preparations.finish(files, version, serving)
     weights = load_weights(storage, version.file)
+    if version.familiarity_file:
+        weights |= load_weights(storage, version.familiarity_file)
     with shards.joined(storage, shard_files, spec) as (train, validation):
         serving, int8 = prepare(spec, weights, serving.set_size, train, validation, hardware)
     with storage.scratch_file() as path:
         save_file(int8, path)
-        preparations.finish(files, version, serving, path if int8 else None)
+        preparations.finish(files, version, serving, *[path] * bool(int8))
     _log.info("A version is prepared, in %s", serving)

@@ -17,8 +17,8 @@ from veilvit_server.store import shards
 from veilvit_server.store.database import Database
 from veilvit_server.store.files import Files, missing_files
 from veilvit_server.store.jobs import JobQueue, Lease, LeaseLostError
-from veilvit_server.worker.calibration import calibrate
-from veilvit_server.worker.comparison import compare, right_answers
+from veilvit_server.worker.calibration import calibrate, features_of
+from veilvit_server.worker.comparison import Right, compare, right_answers
 from veilvit_server.worker.job_callback import OUTAGES, WITHDRAWN, JobCallback
 from veilvit_server.worker.preparation import prepare_next
 from veilvit_shared.errors import TrainingError
@@ -111,29 +111,26 @@ class Trainer:
             ).run()
             if not self._group.is_main:
                 return
-            set_size = calibrate(network, network.set_size(recipe), validation, hardware)
-            serving = Serving(set_size=set_size)
+            size = network.set_size(recipe)
+            size, familiarity, features = calibrate(network, size, train, validation, hardware)
             _rule_out_empty_classes(network, train, validation)
-            comparison = self._compare(lease, network, serving, validation)
-        with storage.scratch_file() as path:
-            save_file(network.state_dict(), path)
-            images = len(train.labels) + len(validation.labels)
-            self._queue.publish(lease, path, progress, serving, images, comparison)
+            right = right_answers(network, features, validation)
+            comparison = self._compare(lease, right, validation)
+        with storage.scratch_file() as weights, storage.scratch_file() as familiar:
+            save_file(network.state_dict(), weights)
+            save_file(familiarity.tensors(), familiar)
+            images, serving = len(train.labels) + len(validation.labels), Serving(set_size=size)
+            self._queue.publish(lease, weights, familiar, progress, serving, images, comparison)
 
-    def _compare(
-        self, lease: Lease, network: TileNetwork, serving: Serving, validation: Examples
-    ) -> Comparison | None:
+    def _compare(self, lease: Lease, right: Right, validation: Examples) -> Comparison | None:
         if (served := self._queue.served(lease)) is None:
             return None
         try:
             earlier = build_network(served.network, load_weights(self._storage, served.file))
         except FileNotFoundError:  # then any version is better
             return None
-        return compare(
-            served.number,
-            right_answers(earlier, served.serving.set_size, validation, self._hardware),
-            right_answers(network, serving.set_size, validation, self._hardware),
-        )
+        features = features_of(earlier, served.serving.set_size, validation, self._hardware)
+        return compare(served.number, right_answers(earlier, features, validation), right)
 
 
 def _rule_out_empty_classes(network: TileNetwork, *splits: Examples) -> None:

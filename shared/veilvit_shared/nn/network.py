@@ -113,10 +113,20 @@ class TileNetwork(nn.Module, ABC):
     def logits(
         self, tiles: NDArray[np.uint8], hardware: Hardware, set_size: int | None = None
     ) -> Logits:
+        return self.logits_from(self.query_features(tiles, hardware, set_size))
+
+    @torch.inference_mode()
+    def query_features(
+        self, tiles: NDArray[np.uint8], hardware: Hardware, set_size: int | None = None
+    ) -> Features:
         """As a mean over `in_sets`."""
-        sets = torch.tensor(in_sets(tiles, set_size), device=hardware.device)
-        with torch.inference_mode():
-            with hardware.autocast():
-                features = self.features(scale(sets))
-            features = features.float().unflatten(0, (len(tiles), -1)).mean(dim=1)
-            return self.head(features).cpu().numpy()  # bf16 would round classes to a tie
+        with hardware.autocast():
+            found = self.features(
+                scale(torch.tensor(in_sets(tiles, set_size), device=hardware.device))
+            )
+        return found.float().unflatten(0, (len(tiles), -1)).mean(dim=1).cpu().numpy()
+
+    @torch.inference_mode()
+    def logits_from(self, features: Features) -> Logits:
+        """In fp32, since bf16 would round classes to a tie."""
+        return self.head(torch.tensor(features, device=self.head.weight.device)).cpu().numpy()

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ MAX_JSON_BYTES = 8 * 2**20
 # Parsed, JSON takes many times its size, so a tensor's numbers are cut out and read in pieces.
 _MAX_HEAD_BYTES = _PIECE_BYTES = 2**16
 _DATA = re.compile(rb'"data"\s*:\s*(\[[-+.eE0-9,\s\[\]]*\])')
+Outputs = dict[str, NDArray[np.float32]]  # by name, each with a row for every image
 _DTYPES: dict[str, np.dtype[Any]] = {"UINT8": np.dtype("u1"), "FP32": np.dtype("<f4")}
 
 
@@ -39,7 +40,7 @@ class Tensor(Message):
 
 
 class WantedOutput(Message):
-    name: str = Field(pattern="^logits$")
+    name: Literal["logits", "unfamiliarity"]
     parameters: Parameters = Parameters()
 
 
@@ -47,19 +48,23 @@ class Query(Message):
     id: str | None = Field(default=None, max_length=200)
     parameters: Parameters = Parameters()
     inputs: list[Tensor] = Field(min_length=1, max_length=1)
-    outputs: list[WantedOutput] = Field(default=[], max_length=1)
+    outputs: list[WantedOutput] = Field(default=[], max_length=2)
 
     @property
-    def wants_binary(self) -> bool:
-        asked = self.outputs[0].parameters.binary_data if self.outputs else None
-        return bool(self.parameters.binary_data_output) if asked is None else asked
+    def wanted(self) -> dict[str, bool]:
+        """The outputs to answer with, and whether each is to be binary."""
+        usual = bool(self.parameters.binary_data_output)
+        return {
+            output.name: usual if (own := output.parameters.binary_data) is None else own
+            for output in self.outputs or [WantedOutput(name="logits")]
+        }
 
 
 class Answer(Message):
     model_name: str
     model_version: str | None = Field(default=None, pattern="^[0-9]{1,10}$")
     id: str | None = None
-    outputs: list[Tensor] = Field(min_length=1, max_length=1)
+    outputs: list[Tensor] = Field(max_length=2)
 
 
 Head = TypeVar("Head", Query, Answer)
@@ -69,16 +74,29 @@ def encode_query(tiles: NDArray[np.uint8], key_id: str) -> tuple[bytes, dict[str
     """The body and headers of a query."""
     parameters = Parameters(key_id=key_id, binary_data_output=True)
     tensor = _describe("tiles", "UINT8", tiles, binary=True)
-    return _frame(Query(parameters=parameters, inputs=[tensor]), tiles)
+    outputs = [WantedOutput(name="logits"), WantedOutput(name="unfamiliarity")]
+    return _frame(Query(parameters=parameters, inputs=[tensor], outputs=outputs), [tiles])
 
 
 def encode_answer(
-    model: str, version: int, query: Query, logits: NDArray[np.float32]
+    model: str, version: int, query: Query, outputs: Outputs
 ) -> tuple[bytes, dict[str, str]]:
     """The body and headers of an answer, in the form that `query` asked for."""
-    tensor = _describe("logits", "FP32", logits, query.wants_binary)
-    answer = Answer(model_name=model, model_version=str(version), id=query.id, outputs=[tensor])
-    return _frame(answer, logits.astype(_DTYPES["FP32"]) if query.wants_binary else None)
+    given = [(name, binary) for name, binary in query.wanted.items() if name in outputs]
+    tensors = [_describe(name, "FP32", outputs[name], binary) for name, binary in given]
+    answer = Answer(model_name=model, model_version=str(version), id=query.id, outputs=tensors)
+    return _frame(answer, [outputs[n].astype(_DTYPES["FP32"]) for n, binary in given if binary])
+
+
+def read_outputs(answer: Answer, values: memoryview) -> Outputs:
+    """The logits, and any unfamiliarity after them. Raises ValueError."""
+    outputs = {}
+    for tensor, name in zip(answer.outputs, ("logits", "unfamiliarity"), strict=False):
+        size = None if tensor is answer.outputs[-1] else tensor.parameters.binary_data_size
+        outputs[name], values = read_tensor(tensor, values[:size], name, "FP32"), values[size:]
+    if not outputs:
+        raise ValueError("it has no scores")
+    return outputs
 
 
 def split_body(body: bytes, json_length: str | None, kind: type[Head]) -> tuple[Head, memoryview]:
@@ -149,9 +167,9 @@ def _describe(name: str, datatype: str, array: NDArray[Any], binary: bool) -> Te
     )
 
 
-def _frame(head: Query | Answer, array: NDArray[Any] | None) -> tuple[bytes, dict[str, str]]:
+def _frame(head: Query | Answer, arrays: list[NDArray[Any]]) -> tuple[bytes, dict[str, str]]:
     text = head.model_dump_json(exclude_defaults=True).encode()
-    if array is None:
+    if not arrays:
         return text, {"Content-Type": "application/json"}
     headers = {"Content-Type": "application/octet-stream", JSON_LENGTH_HEADER: str(len(text))}
-    return text + array.tobytes(), headers
+    return b"".join([text, *(array.tobytes() for array in arrays)]), headers
