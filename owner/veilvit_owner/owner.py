@@ -316,12 +316,15 @@ class Owner(AbstractContextManager["Owner"]):
         if decrypt and not keys.network.reads_whole_photos:
             self._reporter.warn("These weights read scrambled tiles, not whole photos.")
 
-    def register_watermark(self, name: str, photos: Photos) -> "Registration":
-        """Make a record that recognises the served version, and a commitment to publish."""
-        model, keys = (owned := self._owned(name)).current()
+    def register_watermark(self, name: str, photos: Photos | None = None) -> "Registration":
+        """Make a record that recognises the served version, and a commitment to publish.
+
+        It does not read `photos`.
+        """
+        model, keys = self._owned(name).current()
         from veilvit_owner.watermark.registration import register
 
-        return register(self._remote, self.home, model, keys, owned.read(photos), self._reporter)
+        return register(self._remote, self.home, model, keys, self._reporter)
 
     def status(self, name: str) -> ModelInfo:
         """A model's versions and its latest job."""

@@ -158,7 +158,8 @@ def test_the_watermark_table(runs, small_images, tmp_path):
     assert by_kind["Under another key"]["matches"] == by_kind["Pruned by 50%"]["matches"] == 1
     assert by_kind["The public base"]["matches"] == 0
     assert by_kind["The public base"]["as_published"] < 0.1
-    assert by_kind["Marked layers reset to the public ones"]["matches"] == 0
+    assert by_kind["All layers reset to the public ones"]["matches"] == 0
+    assert by_kind["The last half of the layers reset"]["matches"] == 1
 
 
 def test_figure4_and_bad_input_from_the_command_line(source, tmp_path):

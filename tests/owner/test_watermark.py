@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -54,7 +55,7 @@ def own():
 
 @pytest.fixture(scope="module")
 def mark(own, public):
-    return Mark.make(own, tuned(1), public, seed=0)
+    return Mark.make(own, public, seed=0)
 
 
 def renamed(weights):
@@ -77,6 +78,11 @@ def in_bare_int8(weights):
         lambda w: disguises.pruned(w, 0.5),
         disguises.in_bf16,
         in_bare_int8,
+        lambda w: disguises.noisy(w, 0.2),
+        lambda w: (
+            w
+            | {n: t for n, t in plain_weights(TINY, SPEC).items() if re.match(r"blocks\.1[01]", n)}
+        ),
         renamed,
         lambda w: public_weights(find_backbone(TINY)) | {f"pupil.{n}": t for n, t in w.items()},
         lambda w: disguises.pruned(disguises.reordered(build_network(SPEC, w)), 0.3),
@@ -97,8 +103,10 @@ def test_reordering_changes_the_weights_and_not_the_answers(own):
 
 def test_innocent_models_do_not_match(mark, own, public):
     cnn = {f"conv{n}.weight": torch.randn(64, 64, 3, 3) for n in range(5)}
+    longer = disguises.shrunk(tuned(4), public, mark.probes, 10)
+    far_longer = (longer, disguises.noisy(tuned(5), 0.3))
     pruned_base = disguises.pruned(public, 0.5)
-    for suspect in (public, pruned_base, disguises.randomised(own), cnn, tuned(3), tuned(4)):
+    for suspect in (public, pruned_base, disguises.randomised(own), cnn, tuned(3), *far_longer):
         verdict = mark.compare(suspect, public)
         assert not verdict.match
         assert verdict.bit_error_rate > 0.2
@@ -108,9 +116,9 @@ def test_rounding_does_not_hide_a_faint_mark_or_make_one(own, public):
     def faint(weights):
         return public | {n: public[n].lerp(weights[n], 0.2) for n in public if "blocks" in n}
 
-    mark = Mark.make(faint(own), tuned(1), public, seed=0)
+    mark = Mark.make(faint(own), public, seed=0)
     verdict = mark.compare(disguises.in_int8(faint(own)), public)
-    assert (verdict.match, verdict.likeness < 0.25) == (True, True)
+    assert verdict.match
     for innocent in (public, faint(tuned(3))):
         assert mark.compare(disguises.in_int8(innocent), public).bit_error_rate > 0.2
 
@@ -141,31 +149,31 @@ def test_what_can_not_be_compared_gets_no_verdict(mark, own, public):
 
 
 def test_keys_that_match_anything_are_refused(mark, public):
-    rigged = replace(mark, keys=mark.keys._replace(d=mark.keys.d * 1e6))
+    deaf = mark.keys._replace(a=0 * mark.keys.a, bits=torch.ones_like(mark.keys.bits))
+    rigged = replace(mark, keys=deaf)
     with pytest.raises(InputError, match="don't trust"):
         rigged.compare(public, public)
     repeated = {
-        n: p._replace(inputs=p.inputs[:, :1].expand(-1, 32)) for n, p in mark.probes.items()
+        n: p._replace(inputs=p.inputs[:, :1].expand(-1, 34)) for n, p in mark.probes.items()
     }
     assert mark.is_sound
     assert not replace(mark, probes=repeated).is_sound
-    assert not replace(mark, own=mark.own * torch.nan).is_sound
+    assert not replace(mark, strengths=mark.strengths * torch.nan).is_sound
 
 
 def test_a_model_with_only_a_head_of_its_own_is_not_marked(public):
     with pytest.raises(InputError, match="only its head"):
-        Mark.make(public, public, public, seed=0)
+        Mark.make(public, public, seed=0)
 
 
 def test_from_registering_to_an_arbiter(owner, server, photos, tmp_path, own):
-    # On photos this easy, the default recipe may keep a model with only its head trained.
     options = Options(backbone=TINY, patch_size=32)
-    owner.train(photos, name="marked", options=options, epochs=2, recipe="paper")
+    owner.train(photos, name="marked", options=options, epochs=1)
     owner.download("marked", before := tmp_path / "before")
     home = owner.home.folder("marked").parents[1]
     cli = Party("owner", tmp_path, server=server.url, token=server.token, home=home)
     made = cli.json("watermark", "register", "marked", photos)
-    assert str(owner.register_watermark("marked", photos).record) == made["record"]
+    assert str(owner.register_watermark("marked").record) == made["record"]
     owner.download("marked", after := tmp_path / "after")
     torch.testing.assert_close(load_file(before), load_file(after), rtol=0, atol=0)
 

@@ -18,10 +18,14 @@ _COMMITMENT = "The published commitment, which the record must fit."
 _NUMBER = "Which of the model's records. The default is the last."
 
 
-def register(connect: Connect, name: flags.Model, photos: flags.Photos) -> Output:
+def register(
+    connect: Connect,
+    name: flags.Model,
+    photos: Annotated[Path | None, typer.Argument(hidden=True)] = None,
+) -> Output:
     """Make a secret record that recognises the served model, and a commitment to publish.
 
-    Example: veilvit-owner watermark register flowers photos/
+    Example: veilvit-owner watermark register flowers
     """
     owner = connect()
     record, public_file, commitment = owner.register_watermark(name, photos)
@@ -88,6 +92,6 @@ def _records(home: Home, name: str) -> list[Path]:
     if not (records := home.watermarks(name)):
         raise InputError(
             f"No watermark is registered for a model {name!r}.",
-            f"Check --home, or run `veilvit-owner watermark register {name} PHOTOS`.",
+            f"Check --home, or run `veilvit-owner watermark register {name}`.",
         )
     return records

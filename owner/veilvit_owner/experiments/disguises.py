@@ -1,6 +1,6 @@
 """What a thief might do to a model's weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -36,6 +36,22 @@ def noisy(weights: Weights, share: float) -> Weights:
     return _each_layer(
         weights, lambda w: w + share * w.std() * torch.randn(w.shape, generator=random)
     )
+
+
+def shrunk(weights: Weights, public: Weights, layers: Iterable[str], share: float) -> Weights:
+    """These layers keep only this share of their change from the public ones."""
+    return weights | {name: public[name].lerp(weights[name], share) for name in layers}
+
+
+def of_low_rank(weights: Weights, public: Weights, layers: Iterable[str], rank: int) -> Weights:
+    """These layers keep only the first singular vectors of their change from the public ones."""
+
+    def cut(name: str) -> Tensor:
+        change = (weights[name] - public[name]).flatten(1)
+        left, values, right = torch.linalg.svd(change, full_matrices=False)
+        return public[name] + ((left * values)[:, :rank] @ right[:rank]).view_as(public[name])
+
+    return weights | {name: cut(name) for name in layers}
 
 
 def randomised(weights: Weights) -> Weights:

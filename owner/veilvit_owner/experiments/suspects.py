@@ -17,7 +17,6 @@ from veilvit_owner.keystore.records import Normalisation
 from veilvit_owner.method.model_cipher import decrypt_model, encrypt_model
 from veilvit_owner.options import Options
 from veilvit_owner.watermark.mark import Mark
-from veilvit_owner.watermark.registration import CONTROL_PHOTOS
 from veilvit_owner.workflow.export import for_timm
 from veilvit_owner.workflow.pretrained import Backbone, find_backbone, public_weights
 from veilvit_owner.workflow.recipes import choose_recipe
@@ -47,11 +46,12 @@ class Resnet(TileNetwork):
                 self.add_module(name, cnn.get_submodule(name))
             self.head = nn.Linear(512, spec.classes)
         self.take(weights)
+        both = torch.tensor([RESNET.normalisation.mean, RESNET.normalisation.deviation])
+        self.normalisation = nn.Buffer(both[..., None, None], persistent=False)
         self.eval()
 
     def embed(self, tiles: Tensor, places: Tensor | None = None) -> Tensor:
-        both = [RESNET.normalisation.mean, RESNET.normalisation.deviation]
-        mean, deviation = torch.tensor(both, device=tiles.device)[..., None, None]
+        mean, deviation = self.normalisation
         return ((functional.avg_pool2d(on_a_grid(tiles), 2) + 1) / 2 - mean) / deviation
 
     def run(self, tokens: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
@@ -101,10 +101,7 @@ class Subject:
 
     @cached_property
     def mark(self) -> Mark:
-        photos = self.shares[0]
-        few = photos._replace(train=photos.train[:CONTROL_PHOTOS], validation=photos.validation[:1])
-        control = self._train("the control", few, epochs=1, seed=1)
-        return Mark.make(_weights(self.owner), _weights(control), self.public, seed=0)
+        return Mark.make(_weights(self.owner), self.public, seed=0)
 
     def fine_tunes(self) -> Iterator[Suspect]:
         sets = {
@@ -136,7 +133,9 @@ class Subject:
         yield Suspect("innocent", "Random weights", partial(disguises.randomised, own))
         yield from self.fine_tunes()
 
-        reset = own | {name: self.public[name] for name in self.mark.probes}
+        marked = list(self.mark.probes)
+        shrunk = partial(disguises.shrunk, own, self.public)
+        reset = shrunk(marked, 0)
         network = self.build(self.owner.keys.network, reset)
         start = self.owner._replace(name=f"{self.owner.name} reset", network=network)
         removals: dict[str, Callable[[], Weights]] = {
@@ -144,8 +143,14 @@ class Subject:
             "Pruned by 90%": partial(disguises.pruned, own, 0.9),
             "Noise of 3% added": partial(disguises.noisy, own, 0.03),
             "Noise of 10% added": partial(disguises.noisy, own, 0.1),
+            "Noise of 20% added": partial(disguises.noisy, own, 0.2),
             "Fine-tuned further at a high rate": partial(further, learning_rate=self.high_rate),
-            "Marked layers reset to the public ones": reset.copy,
+            "The last half of the layers reset": partial(shrunk, marked[len(marked) // 2 :], 0),
+            "All but the last four layers reset": partial(shrunk, marked[:-4], 0),
+            "All layers reset to the public ones": reset.copy,
+            "The change shrunk to a half": partial(shrunk, marked, 0.5),
+            "The change shrunk to an eighth": partial(shrunk, marked, 0.125),
+            "The change cut to rank 8": partial(disguises.of_low_rank, own, self.public, marked, 8),
             "Reset, then trained on the stolen upload": partial(
                 self._trained_weights, "after a reset", photos, start, seed=2
             ),

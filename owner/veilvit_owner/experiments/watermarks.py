@@ -56,8 +56,8 @@ def watermarks(
     notes = [_conclusion(title, each) for title, each in results.items()]
     notes.append(
         f"Each owner has {shares[0]}, on {runs.machine}. ViT and Swin follow the default "
-        "recipe, but from a zero head, so that their layers are sure to be trained. The published "
-        f"method reads the mean activation of the middle layer over {_PUBLISHED_PROBES} photos."
+        "recipe. The published method reads the mean "
+        f"activation of the middle layer over {_PUBLISHED_PROBES} photos."
     )
     return Findings("watermark", rows, notes, _plot(results))
 

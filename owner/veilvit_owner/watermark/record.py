@@ -14,8 +14,9 @@ from pydantic import Field, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
-from veilvit_owner.watermark.bits import BITS
-from veilvit_owner.watermark.mark import MOST_LAYERS, PROBES, Mark, Tensors, is_keyless
+from veilvit_owner.watermark.first_mark import FirstMark
+from veilvit_owner.watermark.mark import Mark, is_keyless
+from veilvit_owner.watermark.verdict import Tensors
 from veilvit_shared.errors import InputError, first_problem
 from veilvit_shared.files import read_record, write_private
 from veilvit_shared.protocol.messages import Message
@@ -67,18 +68,18 @@ def _signed_text(digest: str, made: str) -> bytes:
 
 class Header(Message):
     format: Literal["veilvit-watermark"] = "veilvit-watermark"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     backbone: str = Field(max_length=200)
     backbone_hash: Hex32  # of its marked layers
     model_hash: Hex32
-    layers: list[str] = Field(min_length=1, max_length=MOST_LAYERS)
+    layers: list[str] = Field(min_length=1, max_length=200)
     salt: Hex32
 
 
 @dataclass(frozen=True)
 class Record:
     header: Header
-    mark: Mark
+    mark: Mark | FirstMark
     commitment: Commitment
 
     @classmethod
@@ -109,7 +110,8 @@ class Record:
                 metadata = file.metadata() or {}
             header = Header.model_validate_json(metadata["header"])
             commitment = Commitment.model_validate_json(metadata["commitment"])
-            mark = Mark.from_tensors(load_file(path), header.layers)
+            kind = FirstMark if header.version == 1 else Mark
+            mark = kind.from_tensors(load_file(path), header.layers)
         except (SafetensorError, KeyError, TypeError, RuntimeError):
             raise _not_a_record(path, "it is another kind of file") from None
         except ValidationError as error:
@@ -138,16 +140,14 @@ class Record:
     def _has_shapes_for(self, layers: Tensors) -> bool:
         if len(layers) != len(self.header.layers) or any(t.ndim < 2 for t in layers.values()):
             return False
-        size = len(layers) * PROBES**2
-        shapes: dict[str, tuple[int, ...]] = {"a": (BITS, size), "bits": (BITS,)}
-        shapes["sizes"] = (len(layers),)
-        for name, layer in layers.items():
-            units, inputs = layer.flatten(1).shape
-            shapes |= {f"readings/{name}": (units, PROBES), f"inputs/{name}": (inputs, PROBES)}
+        tensors, probes = self.mark.tensors(), ("inputs", "readings")
         kinds = {"a": torch.float16, "bits": torch.bool}
-        return all(
-            (tensor.shape, tensor.dtype) == (shapes.get(n, (size,)), kinds.get(n, torch.float32))
-            for n, tensor in self.mark.tensors().items()
+        kinds |= dict.fromkeys(probes, torch.float32 if self.header.version == 1 else torch.float16)
+        return {name: each.shape for name, each in tensors.items()} == self.mark.shapes(
+            layers
+        ) and all(
+            each.dtype == kinds.get(name.partition("/")[0], torch.float32)
+            for name, each in tensors.items()
         )
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from veilvit_owner.watermark.mark import Verdict
 from veilvit_owner.watermark.record import Commitment, Record, model_hash
+from veilvit_owner.watermark.verdict import Verdict
 from veilvit_owner.workflow.pretrained import find_backbone, public_weights
 from veilvit_shared.errors import InputError
 from veilvit_shared.files import read_record
