@@ -1,4 +1,4 @@
-"""What mosaic will cost on these photos, estimated locally before anything is uploaded."""
+"""What mosaic or fixed positions will cost, estimated locally before anything is uploaded."""
 
 import math
 import time
@@ -14,6 +14,8 @@ from torch.nn import functional
 
 from veilvit_owner.data.listing import Labelled
 from veilvit_owner.data.sampling import draw_sample
+from veilvit_owner.method.keys import ModelKey
+from veilvit_owner.method.model_cipher import encrypt_model
 from veilvit_owner.options import Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.workflow.pretrained import network_spec, plain_weights
@@ -36,43 +38,48 @@ _LARGE_LOSS = 35
 class Estimate(NamedTuple):
     photos: int
     classes: int
-    mosaic: float
-    paper: float
+    chosen: float  # the probe's accuracy under the model's own keys
+    paper: float  # and in paper with nothing fixed
+    in_mosaic: bool = True
 
     def __str__(self) -> str:
+        ways = ("in mosaic", "in paper") if self.in_mosaic else ("with them", "without")
         probe = (
             f"A quick local probe on {self.photos} photos of {self.classes} classes scores "
-            f"{self.mosaic:.2f} in mosaic and {self.paper:.2f} in paper."
+            f"{self.chosen:.2f} {ways[0]} and {self.paper:.2f} {ways[1]}."
         )
-        return f"Estimate: {self._cost()} {probe} {Paper.warning}"
+        advice = Paper.warning if self.in_mosaic else "They do not keep the keys from a server."
+        return f"Estimate: {self._cost()} {probe} {advice}"
 
     def _cost(self) -> str:
+        what = "mosaic" if self.in_mosaic else "the fixed positions"
         if self.photos < _PHOTOS_A_CLASS * self.classes or self.paper < 0.15 + 1 / self.classes:
-            return "these photos are too few or too hard to tell what mosaic will cost."
-        variance = sum(share * (1 - share) for share in (self.paper, self.mosaic)) / self.photos
+            return f"these photos are too few or too hard to tell what {what} will cost."
+        variance = sum(share * (1 - share) for share in (self.paper, self.chosen)) / self.photos
         margin = 2 * math.sqrt(variance)
         # A rule of thumb: fine-tuning on plenty of photos at best squares the probe's error rate.
-        least = round(100 * max((1 - self.mosaic) ** 2 - (1 - self.paper) - margin, 0))
-        most = round(100 * (self.paper - self.mosaic + margin))
+        least = round(100 * max((1 - self.chosen) ** 2 - (1 - self.paper) - margin, 0))
+        most = round(100 * (self.paper - self.chosen + margin))
         if most <= 0:
-            return "mosaic should cost little accuracy."
-        cost = f"mosaic may cost {least} to {most} points of accuracy, less with more photos."
-        if most >= _LARGE_LOSS and self.photos >= _PHOTOS_TO_BLAME_SHAPE * self.classes:
+            return f"{what} should cost little accuracy."
+        cost = f"{what} may cost {least} to {most} points of accuracy, less with more photos."
+        enough = self.photos >= _PHOTOS_TO_BLAME_SHAPE * self.classes
+        if self.in_mosaic and most >= _LARGE_LOSS and enough:
             cost += " These classes seem to differ in shape, which mosaic hides."
         return cost
 
 
 def estimate_cost(
-    photos: Sequence[Labelled], options: Options, mosaic: Cipher, reporter: Reporter
+    photos: Sequence[Labelled], options: Options, key: ModelKey, cipher: Cipher, reporter: Reporter
 ) -> Estimate:
     """Fit a linear classifier on the frozen backbone, as each scheme would show it the photos."""
     largest = dict(Counter(photo.label for photo in photos).most_common(_MOST_CLASSES))
     photos = [photo for photo in photos if photo.label in largest]
-    window = mosaic.tiling.window
+    window = cipher.tiling.window
     backbone, paper = options.backbone, replace(options, scheme="paper").tiling(window=window)
     most = min(_MOST_PHOTOS, _MOST_A_CLASS * len(largest))
-    whole, cut = (draw_sample(photos, most, tiling, reporter) for tiling in (paper, mosaic.tiling))
-    in_mosaic, in_paper = Probe(backbone, mosaic.tiling), Probe(backbone, paper)
+    whole, cut = (draw_sample(photos, most, tiling, reporter) for tiling in (paper, cipher.tiling))
+    as_chosen, in_paper = Probe(backbone, cipher.tiling, key), Probe(backbone, paper)
     order = np.arange(paper.tiles)
     if not options.geometry.has_positions:  # then blocks stay scrambled in paper too
         np.random.default_rng(0).shuffle(order)
@@ -84,20 +91,22 @@ def estimate_cost(
         ):
             break
         batch = slice(start, start + _BATCH)
-        in_mosaic.add(mosaic.unkeyed_tiles(cut.pixels[batch])[0])
+        as_chosen.add(cipher.encrypt(cut.pixels[batch]))
         in_paper.add(paper.cut(whole.pixels[batch])[:, order])
         used = whole.labels[: batch.stop]
-        reporter.progress("Estimating mosaic's cost", len(used) / count)
-    return Estimate(len(used), len(largest), in_mosaic.accuracy(used), in_paper.accuracy(used))
+        reporter.progress("Estimating the cost in accuracy", len(used) / count)
+    accuracies = as_chosen.accuracy(used), in_paper.accuracy(used)
+    return Estimate(len(used), len(largest), *accuracies, cipher.has_gaps)
 
 
 class Probe:
     """A linear classifier on a frozen backbone's last few layers."""
 
-    def __init__(self, backbone: str, tiling: Tiling) -> None:
+    def __init__(self, backbone: str, tiling: Tiling, key: ModelKey | None = None) -> None:
         spec = network_spec(backbone, tiling, classes=2)
         self._hardware = choose_hardware()
-        self._network = build_network(spec, plain_weights(backbone, spec))
+        weights = plain_weights(backbone, spec)
+        self._network = build_network(spec, encrypt_model(weights, key) if key else weights)
         self._network.to(self._hardware.device)
         self._features: list[Tensor] = []
 

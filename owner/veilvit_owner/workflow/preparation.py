@@ -34,9 +34,9 @@ def choose(
         reporter.note(f"The intensity window is {tiling.window}. --window sets another.")
     selection = select(dataset, classes, tiling, options.leaves_out_near_duplicates, reporter)
     model_key, cipher = make_keys(tiling, options.fixed_blocks, options.fixed_pixels, secret)
-    if cipher.has_gaps:
+    if cipher.has_gaps or options.fixed_blocks or options.fixed_pixels:
         train = sorted(Labelled(photo.path, photo.label) for photo in selection["train"])
-        reporter.warn(str(estimate_cost(train, options, cipher, reporter)))
+        reporter.warn(str(estimate_cost(train, options, model_key, cipher, reporter)))
     secrets.SystemRandom().shuffle(classes)
     return keys_record(options, model_key, cipher, classes, secrets.token_hex(16)), selection
 
