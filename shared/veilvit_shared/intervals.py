@@ -8,10 +8,14 @@ Z = 1.959964  # of the normal distribution
 
 
 @dataclass(frozen=True)
-class Figure:
+class Measured:
     value: float
     low: float
     high: float
+
+    @classmethod
+    def of(cls, right: int, count: int) -> Self:
+        return cls.of_share(right / count, count)
 
     @classmethod
     def of_share(cls, share: float, count: int) -> Self:
@@ -24,7 +28,7 @@ class Figure:
             max(min((centre + half) / size, 1), share),
         )
 
-    def is_below(self, other: "Figure") -> bool:
+    def is_below(self, other: "Measured") -> bool:
         return self.high < other.low
 
     def __str__(self) -> str:

@@ -13,13 +13,13 @@ from veilvit_owner import Options, Reporter
 from veilvit_owner.data.photo_files import photos_under
 from veilvit_owner.experiments import runs as runs_module
 from veilvit_owner.experiments.adversarial import ThroughCipher, adversarial, craft
-from veilvit_owner.experiments.findings import Accuracy
 from veilvit_owner.experiments.inputs import conventional, draw_photos, seeded_keys
 from veilvit_owner.experiments.runs import Runs
 from veilvit_owner.experiments.sweep import recommend, sweep
 from veilvit_owner.experiments.table1 import check_claims, table1
 from veilvit_owner.experiments.watermarks import watermarks
 from veilvit_owner.workflow.recipes import thesis_recipe
+from veilvit_shared.intervals import Measured
 from veilvit_shared.photos.reading import read_for
 from veilvit_shared.protocol.backbones import ARCHITECTURES
 
@@ -84,19 +84,20 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(drawn, tmp_path, monkeyp
 
 
 def test_table1_has_six_rows_beside_the_papers(runs, drawn, small_images):
-    files = table1(runs, drawn, TINY, "default", 1).save(runs.out)
+    files = table1(runs, drawn, TINY, "default", 1, [6]).save(runs.out)
     saved = json.loads(files[1].read_text())
     counts = [(row["blocks"], row["values"]) for row in saved["rows"]]
     assert counts == [(0, 0), (0, 768), (4, 192), (8, 384), (16, 0), (16, 768)]
     assert saved["rows"][0]["proposed_(fixed)"] == saved["plain"]
     assert saved["plain"]["low"] < saved["plain"]["value"] == 1
+    assert {size: len(lost) for size, lost in saved["losses"].items()} == {"9": 6, "6": 6}
     assert "0.8456" in files[0].read_text()
     assert Image.open(files[2]).width > 500
 
 
 def test_claims_are_checked_against_the_intervals():
     def found(*rights):
-        plain, *rows = (Accuracy.of(right, 10_000) for right in rights)
+        plain, *rows = (Measured.of(right, 10_000) for right in rights)
         return [line.partition(": ")[2] for line in check_claims(plain, rows, rows)[:3]]
 
     fits = "fits the intervals."
@@ -144,7 +145,7 @@ def test_a_sweep_takes_sizes_that_do_not_divide(runs, source, drawn, small_image
 def test_a_recommendation_puts_privacy_first_then_accuracy_then_speed():
     sizes = {2: (900, 90, 0.18), 4: (895, 50, 0.19), 6: (850, 20, 0.18), 8: (950, 10, 0.4)}
     rows = [
-        {"patch_size": s, "accuracy": Accuracy.of(a, 1000), "query_ms": q, "neighbours_restored": n}
+        {"patch_size": s, "accuracy": Measured.of(a, 1000), "query_ms": q, "neighbours_restored": n}
         for s, (a, q, n) in sizes.items()
     ]
     assert recommend(rows, 1000) == 4

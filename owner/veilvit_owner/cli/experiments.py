@@ -29,6 +29,7 @@ _TINY = "vit_tiny_patch16_224"
 _OTHERS = "Labelled photos of other classes. The default is the demo's samples."
 _INNOCENTS = "How many independent models to train on PHOTOS, and as many on the others."
 _SIZES = "The sizes to try. The default is 12,16,24,32 for a ViT, and 2 to 8 for a Swin."
+_ALSO_WITH = "Also train on only so many photos, to plot the loss. Repeat it for more points."
 _SCRATCH = "Start from random weights, with the recipe of Akaya's thesis."
 
 Out = Annotated[Path, option("Where to keep results and unfinished runs.", "FOLDER")]
@@ -46,15 +47,18 @@ def table1(
     test_photos: TestPhotos = 500,
     out: Out = _OUT,
     recipe: flags.Recipe = None,
+    also_with: Annotated[list[int] | None, option(_ALSO_WITH, "N", min=8)] = None,
 ) -> Output:
     """Measure accuracy against the number of fixed positions, beside the paper's Table 1.
 
-    Example: veilvit-owner reproduce table1 cifar10/ --epochs 3
+    Example: veilvit-owner reproduce table1 cifar10/ --also-with 250 --also-with 500
     """
     with _runs(photos, epochs, train_photos, test_photos, out, reporter) as (runs, drawn):
         from veilvit_owner.experiments.table1 import table1
 
-        return _saved(table1(runs, drawn, backbone, recipe or "default", epochs), out)
+        return _saved(
+            table1(runs, drawn, backbone, recipe or "default", epochs, also_with or ()), out
+        )
 
 
 def figure4(image: Annotated[Path, typer.Argument(help="One photo.")], out: Out = _OUT) -> Output:

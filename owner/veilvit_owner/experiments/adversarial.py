@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from veilvit_owner.data.photo_files import photo_bytes
-from veilvit_owner.experiments.findings import Accuracy, Findings, as_png, error_bars, new_plot
+from veilvit_owner.experiments.findings import Findings, as_png, error_bars, new_plot
 from veilvit_owner.experiments.inputs import Photos, seeded_keys
 from veilvit_owner.experiments.runs import Runs, Trained
-from veilvit_owner.experiments.table1 import common_recipe, plain_model, restricted
+from veilvit_owner.experiments.table1 import common_recipe, plain_model, restricted, spell_recipe
 from veilvit_owner.keystore.plan import RecipeName
 from veilvit_owner.options import Options
 from veilvit_shared.cipher.tiling import Pixels, Tiling, turn
+from veilvit_shared.intervals import Measured
 from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.nn.network import scale
 from veilvit_shared.photos.reading import read_for
@@ -93,7 +94,7 @@ def adversarial(
     def crafted_on_plain(tiling: Tiling) -> Pixels:
         return craft(plain, clean(tiling), labels, steps)
 
-    def accuracy(victim: Trained, source: Trained | None) -> Accuracy:
+    def accuracy(victim: Trained, source: Trained | None) -> Measured:
         tiling = victim.keys.cipher.tiling
 
         def count() -> int:
@@ -108,7 +109,7 @@ def adversarial(
             return runs.count_right(victim.network, Examples(sent, labels))
 
         inputs = ["attacked", victim.name, source and source.name, photos.test, steps]
-        return Accuracy.of(runs.once(inputs, count), len(labels))
+        return Measured.of(runs.once(inputs, count), len(labels))
 
     fixed = [restricted(backbone, share, share) for share in _FIXED_SHARES]
     victims = {f"{each.fixed_blocks}, {each.fixed_pixels} fixed": each for each in fixed}
@@ -118,7 +119,7 @@ def adversarial(
         guess = runs.train(f"{title}, guessed key", seeded_keys(options, photos, 1), recipe, photos)
         runs.reporter.note(f"Attacking: {title}")
         sources = dict(zip(("noise", *_ATTACKS), (None, plain, guess, victim), strict=True))
-        untouched = Accuracy.of(runs.right_answers(victim, photos.test), len(labels))
+        untouched = Measured.of(runs.right_answers(victim, photos.test), len(labels))
         attacked = {name: accuracy(victim, source) for name, source in sources.items()}
         rows.append({"victim": title, "clean": untouched} | attacked)
     notes = [
@@ -127,8 +128,7 @@ def adversarial(
         f"the victim with its true key. Noise is {LEVELS} levels up or down at random.",
         "mosaic draws new turns and tints for every changed image, and the attack sees one draw a "
         "step. One that averaged over many would do better.",
-        f"{backbone}, {photos}, {recipe.epochs} epochs of the {recipe_name} recipe, on "
-        f"{runs.machine}.",
+        f"{backbone}, {photos}, {spell_recipe(recipe)}, on {runs.machine}.",
     ]
     return Findings("adversarial", rows, notes, _plot(rows))
 

@@ -2,35 +2,15 @@
 
 import io
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy.stats import binomtest
 
 from veilvit_shared.files import replace_private
-from veilvit_shared.protocol.messages import Message
-
-
-class Accuracy(Message):
-    """With its 95% Wilson interval, which allows for the test photos and not for the seed."""
-
-    value: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, right: int, photos: int) -> Self:
-        low, high = binomtest(right, photos).proportion_ci(method="wilson")
-        return cls(value=right / photos, low=low, high=high)
-
-    def is_below(self, other: "Accuracy") -> bool:
-        return self.high < other.low
-
-    def __str__(self) -> str:
-        return f"{self.value:.3f} ({self.low:.3f} to {self.high:.3f})"
+from veilvit_shared.intervals import Measured
 
 
 @dataclass(frozen=True)
@@ -51,7 +31,7 @@ class Findings:
 
     def summary(self) -> dict[str, Any]:
         whole = self.headline | {"rows": self.rows, "notes": self.notes}
-        return json.loads(json.dumps(whole, default=Message.model_dump))
+        return json.loads(json.dumps(whole, default=asdict))
 
     def save(self, out: Path) -> list[Path]:
         lines = [self.header, ["---"] * len(self.header), *self.cells]
@@ -72,7 +52,7 @@ def new_plot(panels: int = 1) -> tuple[Figure, list[Axes]]:
     return figure, list(figure.subplots(1, panels, squeeze=False)[0])
 
 
-def error_bars(axes: Axes, places: list[Any], values: list[Accuracy], **style: Any) -> None:
+def error_bars(axes: Axes, places: list[Any], values: list[Measured], **style: Any) -> None:
     errors = [[max(a.value - a.low, 0) for a in values], [max(a.high - a.value, 0) for a in values]]
     axes.errorbar(places, [each.value for each in values], errors, marker="o", capsize=3, **style)
 

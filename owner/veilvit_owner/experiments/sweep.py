@@ -14,12 +14,13 @@ import numpy as np
 from veilvit_owner.audit.attacks import QUICK
 from veilvit_owner.audit.run import audit
 from veilvit_owner.audit.scoring import FRAGMENTS
-from veilvit_owner.experiments.findings import Accuracy, Findings, as_png, error_bars, new_plot
+from veilvit_owner.experiments.findings import Findings, as_png, error_bars, new_plot
 from veilvit_owner.experiments.inputs import Photos, seeded_keys
 from veilvit_owner.experiments.runs import Runs, Trained
 from veilvit_owner.options import Options
 from veilvit_owner.workflow.recipes import choose_recipe, thesis_recipe
 from veilvit_shared.cipher.tiling import Tiling
+from veilvit_shared.intervals import Measured
 from veilvit_shared.protocol.backbones import SwinGeometry, VitGeometry
 
 # Validation accuracy and hours, for Swin-B from scratch on ten Food-101 classes.
@@ -62,7 +63,7 @@ def sweep(
             "sent": f"{tiling.grid} × {tiling.grid} tiles of {tiling.tile} px",
             "image_px": tiling.image_size,
             "tokens": (tiling.grid * tiling.tile // size) ** 2,
-            "accuracy": Accuracy.of(runs.right_answers(model, photos.test), len(photos.test)),
+            "accuracy": Measured.of(runs.right_answers(model, photos.test), len(photos.test)),
             "training_seconds": round(model.seconds, 1),
             "query_ms": _query_ms(runs, model, photos),
             "neighbours_restored": _restored(runs, source, photos, sized) if audited else None,

@@ -1,20 +1,22 @@
 """Table 1 of Horio, Nishikawa and Kiya: accuracy against the number of fixed positions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from veilvit_owner.experiments.findings import Accuracy, Findings, as_png, error_bars, new_plot
+from veilvit_owner.experiments.findings import Findings, as_png, error_bars, new_plot
 from veilvit_owner.experiments.inputs import Photos, conventional, seeded_keys
 from veilvit_owner.experiments.runs import Runs, Trained
 from veilvit_owner.keystore.plan import RecipeName
 from veilvit_owner.options import Options
-from veilvit_owner.workflow.recipes import paper_recipe, restricted_recipe
+from veilvit_owner.workflow.recipes import name_of, paper_recipe, restricted_recipe
 from veilvit_shared.errors import InputError
+from veilvit_shared.intervals import Measured
 from veilvit_shared.protocol.messages import Recipe
 
 _OURS = ("conventional_(moved)", "proposed_(fixed)")
 _COLUMNS = ("blocks", "values", _OURS[0], "published_conventional", _OURS[1], "published_proposed")
-_PUBLISHED_PLAIN = 0.9904
+_PUBLISHED_PLAIN, _PUBLISHED_PHOTOS = 0.9904, 40_000
 # By the shares of blocks and of values: the paper's conventional and proposed accuracies.
 _PUBLISHED = {
     (0, 0): (0.9901, 0.9909),
@@ -41,18 +43,29 @@ def common_recipe(name: RecipeName, photos: Photos, epochs: int | None) -> Recip
     return paper_recipe(epochs) if name == "paper" else restricted_recipe(len(photos.train), epochs)
 
 
+def spell_recipe(recipe: Recipe) -> str:
+    epochs = "as many epochs as help" if recipe.patience else f"{recipe.epochs} epochs"
+    return f"{epochs} of the {name_of(recipe)} recipe"
+
+
 def plain_model(runs: Runs, photos: Photos, backbone: str, recipe: Recipe) -> Trained:
     keys = conventional(seeded_keys(restricted(backbone), photos), 0, 0)
     return runs.train("plain", keys, recipe, photos)
 
 
 def table1(
-    runs: Runs, photos: Photos, backbone: str, recipe_name: RecipeName, epochs: int | None
+    runs: Runs,
+    photos: Photos,
+    backbone: str,
+    recipe_name: RecipeName,
+    epochs: int | None,
+    sizes: Sequence[int] = (),
 ) -> Findings:
+    """The proposed column is also trained on the first `sizes` of the photos, for the picture."""
     recipe = common_recipe(recipe_name, photos, epochs)
 
-    def accuracy(model: Trained) -> Accuracy:
-        return Accuracy.of(runs.right_answers(model, photos.test), len(photos.test))
+    def accuracy(model: Trained) -> Measured:
+        return Measured.of(runs.right_answers(model, photos.test), len(photos.test))
 
     plain_one = plain_model(runs, photos, backbone, recipe)
     plain = accuracy(plain_one)
@@ -64,23 +77,33 @@ def table1(
         new = runs.train(f"{counts} fixed", seeded_keys(options, photos), recipe, photos)
         found = (*counts, accuracy(usual), published[0], accuracy(new), published[1])
         rows.append(dict(zip(_COLUMNS, found, strict=True)))
+    losses = {len(photos.train): [plain.value - row[_OURS[1]].value for row in rows]}
+    for size in sizes:
+        fewer = photos._replace(train=photos.train[:size])
+        own = common_recipe(recipe_name, fewer, epochs)
+        # With nothing fixed, the first row is plain.
+        keyed = (seeded_keys(restricted(backbone, *shares), photos) for shares in _PUBLISHED)
+        scores = [accuracy(runs.train(f"{size} photos", keys, own, fewer)).value for keys in keyed]
+        losses.setdefault(len(fewer.train), [scores[0] - score for score in scores])
     notes = [
         f"Plain: {plain}; published: {_PUBLISHED_PLAIN}. Brackets hold 95% intervals.",
-        f"Here: {backbone}, {photos}, {recipe.epochs} epochs of the {recipe_name} recipe, on "
+        f"Here: {backbone}, {photos}, {spell_recipe(recipe)}, on "
         f"{runs.machine}. Published: vit_base_patch16_224, CIFAR-10 as 40,000, 10,000 "
         "and 10,000 photos, 50 epochs of the paper recipe.",
         "The conventional column counts the positions that move, and the proposed one those that "
         "are fixed, so both give the model the same mismatch.",
         *check_claims(plain, [row[_OURS[0]] for row in rows], [row[_OURS[1]] for row in rows]),
     ]
-    return Findings("table1", rows, notes, _plot(plain, rows), {"plain": plain})
+    return Findings(
+        "table1", rows, notes, _plot(plain, rows, losses), {"plain": plain, "losses": losses}
+    )
 
 
-def check_claims(plain: Accuracy, usual: list[Accuracy], proposed: list[Accuracy]) -> list[str]:
+def check_claims(plain: Measured, usual: list[Measured], proposed: list[Measured]) -> list[str]:
     """Two figures differ only if their intervals don't meet."""
     first, *middle, last = proposed
 
-    def level(one: Accuracy, other: Accuracy) -> bool:
+    def level(one: Measured, other: Measured) -> bool:
         return not (one.is_below(other) or other.is_below(one))
 
     def fits(holds: bool) -> str:
@@ -103,8 +126,9 @@ def check_claims(plain: Accuracy, usual: list[Accuracy], proposed: list[Accuracy
     ]
 
 
-def _plot(plain: Accuracy, rows: list[dict[str, Any]]) -> bytes:
-    figure, [axes] = new_plot()
+def _plot(plain: Measured, rows: list[dict[str, Any]], losses: dict[int, list[float]]) -> bytes:
+    figure, [axes, by_size] = new_plot(2)
+    figure.set_figwidth(12)
     names = [f"{row['blocks']}, {row['values']}" for row in rows]
     for column, colour in zip(_OURS, ("C0", "C1"), strict=True):
         method = column.partition("_")[0]
@@ -114,4 +138,11 @@ def _plot(plain: Accuracy, rows: list[dict[str, Any]]) -> bytes:
     axes.axhline(plain.value, color="grey", label="plain")
     axes.set(xlabel="Blocks, values", ylabel="Test accuracy")
     axes.legend()
+    for number, (name, row) in enumerate(zip(names, rows, strict=True)):
+        points = [(size, 100 * lost[number]) for size, lost in sorted(losses.items())]
+        [line] = by_size.plot(*zip(*points, strict=True), "o-", label=name)
+        theirs = 100 * (_PUBLISHED_PLAIN - row["published_proposed"])
+        by_size.plot(_PUBLISHED_PHOTOS, theirs, "*", color=line.get_color())
+    by_size.set(xscale="log", xlabel="Training photos (stars: published)", ylabel="Points lost")
+    by_size.legend()
     return as_png(figure)

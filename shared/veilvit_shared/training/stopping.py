@@ -2,7 +2,7 @@
 
 import math
 
-from veilvit_shared.intervals import Figure
+from veilvit_shared.intervals import Measured
 from veilvit_shared.protocol.messages import EpochResult, Recipe
 
 _LEAST_GAIN = 0.03  # of the validation loss
@@ -23,5 +23,5 @@ def last_epoch(recipe: Recipe, history: list[EpochResult]) -> int:
 def kept_epoch(history: list[EpochResult], images: int) -> int | None:
     """The latest whose accuracy is within the best one's interval. A lesser lead may be luck."""
     best = max((result.validation_accuracy for result in history), default=0)
-    least = Figure.of_share(best, images).low
+    least = Measured.of_share(best, images).low
     return max((r.epoch for r in history if r.validation_accuracy >= least), default=None)
