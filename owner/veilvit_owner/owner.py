@@ -18,7 +18,7 @@ from veilvit_owner.options import Asked, Options
 from veilvit_owner.reporter import Reporter
 from veilvit_owner.settings import Settings
 from veilvit_owner.workflow.changes import Changes
-from veilvit_owner.workflow.evaluation import Evaluation, count_uploaded, evaluate
+from veilvit_owner.workflow.evaluation import Evaluation, answer, photos_to_test
 from veilvit_owner.workflow.jobs import Training, follow
 from veilvit_owner.workflow.owned import OwnedModel
 from veilvit_owner.workflow.recipes import check_training
@@ -256,24 +256,19 @@ class Owner(AbstractContextManager["Owner"]):
         newest = max((each.number for each in model.versions), default=None)
         return self._serve(model, newest if version is None else version)
 
-    def evaluate(self, name: str, photos: Photos, *, version: int | None = None) -> Evaluation:
-        """Accuracy on labelled photos or their test split, of `version` or the served one."""
+    def evaluate(
+        self, name: str, photos: Photos | None = None, *, version: int | None = None
+    ) -> Evaluation:
+        """How `version`, or the served one, does on `photos`' test split, or the model's own."""
         return self.compare(name, photos, [self.status(name).version(version).number])[0]
 
     def compare(
-        self, name: str, photos: Photos, versions: Iterable[int] | None = None
+        self, name: str, photos: Photos | None = None, versions: Iterable[int] | None = None
     ) -> list[Evaluation]:
         """`evaluate` for each of `versions`, by default all that are kept."""
-        dataset = (owned := self._owned(name)).read(photos)
+        tested, _, uploaded = photos_to_test(owned := self._owned(name), photos)
         (model, keys), results = owned.current(), list[Evaluation]()
         chosen = [model.version(each) for each in versions] if versions else model.versions
-        self._reporter.note(str(dataset))
-        tested = dataset.for_testing()
-        if uploaded := count_uploaded(tested, self.home, name):
-            self._reporter.warn(
-                f"{uploaded} of these {len(tested)} photos were uploaded for training or "
-                "validation, or are copies of such photos, so expect less on new ones."
-            )
         for version in chosen or [model.version()]:
             if unknown := set(keys.classes[version.classes :]) & {photo.label for photo in tested}:
                 self._reporter.warn(
@@ -281,7 +276,7 @@ class Owner(AbstractContextManager["Owner"]):
                     "so it gets those photos wrong."
                 )
             with self._client(name, keys, version.number) as client:
-                results.append(evaluate(client, tested, self._reporter, uploaded))
+                results.append(answer(client, tested, self._reporter, uploaded).evaluation)
         return results
 
     def report(

@@ -24,7 +24,7 @@ from veilvit_owner.data.splits import divide
 from veilvit_owner.options import Options
 from veilvit_owner.owner import Owner
 from veilvit_owner.reporter import Reporter
-from veilvit_owner.workflow.evaluation import Evaluation, check_classes, evaluate
+from veilvit_owner.workflow.evaluation import Evaluation, answer, check_classes
 from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.cipher.tiling import Scheme
 from veilvit_shared.errors import InputError, UnreachableError
@@ -77,7 +77,7 @@ def run_demo(
                 owner.train(photos, name=scheme, options=options, epochs=epochs)
                 owner.invite(scheme, scratch / f"{scheme}.invite")
                 with Client(scratch / f"{scheme}.invite") as client:
-                    evaluations[scheme] = evaluate(client, test, reporter)
+                    evaluations[scheme] = answer(client, test, reporter).evaluation
                     paste = client.invitation.cipher.tiling.paste
                     columns[f"Sent in {scheme}"] = [
                         paste(client.encrypt(photo_bytes(p)))[0] for p in shown.paths

@@ -17,6 +17,8 @@ from rich.text import Text
 from veilvit_owner.reporter import Reporter
 from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.errors import InputError
+from veilvit_shared.intervals import Measured
+from veilvit_shared.protocol import messages
 from veilvit_shared.protocol.messages import ModelInfo
 from veilvit_shared.terminal import printable
 
@@ -122,7 +124,11 @@ def history_tables(model: ModelInfo) -> list[Table]:
     header = ("Version", "Made", "Photos", "Validation", "Runs in", "Agrees with fp32", "")
     versions = []
     for v in model.versions:
-        checks = (_share(v.validation_accuracy), v.serving, _share(v.serving.agreement))
+        checks = (
+            _validation(v.validation_accuracy, v.progress),
+            v.serving,
+            _share(v.serving.agreement),
+        )
         is_served = v.number == model.served_version
         remarks = {
             "served": is_served,
@@ -137,7 +143,7 @@ def history_tables(model: ModelInfo) -> list[Table]:
     if job := model.job:
         best = job.progress.best
         epochs = [
-            (r.epoch, f"{r.train_loss:.3f}", f"{r.validation_accuracy:.3f}", "best" * (r == best))
+            (r.epoch, f"{r.train_loss:.3f}", f"{r.validation_accuracy:.3f}", "kept" * (r == best))
             for r in job.progress.history
         ]
         tables.append(Table(("Epoch", "Loss", "Validation", ""), epochs))
@@ -164,12 +170,18 @@ def _validation_accuracy(model: ModelInfo) -> float | None:
     return found.validation_accuracy if found else None
 
 
+def _validation(accuracy: float | None, progress: messages.Progress | None) -> str:
+    if accuracy is None or not (count := progress and progress.validation_images):
+        return _share(accuracy)
+    return f"{Measured.of_share(accuracy, count)} on {count} photos"
+
+
 def _share(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
 
 def _model_row(model: ModelInfo) -> Sequence[object]:
-    state = model.state
+    state, run = model.state, model.served_info or model.job
     if model.job and state == "running" and model.job.progress.seconds_left is not None:
         state += f", {duration(model.job.progress.seconds_left)} left"
     return (
@@ -178,6 +190,6 @@ def _model_row(model: ModelInfo) -> Sequence[object]:
         model.network.architecture,
         sum(model.images.values()),
         state,
-        _share(_validation_accuracy(model)),
+        _validation(_validation_accuracy(model), run.progress if run else None),
         f"version {model.served_version}" if model.served else "no",
     )

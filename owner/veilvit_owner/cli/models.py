@@ -13,11 +13,13 @@ from veilvit_owner.cli.flags import Connect, option
 from veilvit_shared.terminal import printable
 
 _REPORT = "The file to write. The default is NAME-report.html."
-_REPORT_PHOTOS = "Labelled photos. The default is the model's own test or validation photos."
+_TESTED = "Labelled photos. The default is the model's own test or validation photos."
 _DECRYPT = "Decrypt them, so that they run without the server."
 _COMPARED = "A version to include; repeat it for more. The default is all that are kept."
 _PROMOTED = "Any version that is kept. The default is the newest."
 _VERSION = "Any version that is kept. The default is the one before."
+
+Tested = Annotated[Path | None, typer.Argument(help=_TESTED)]
 
 
 def list_models(connect: Connect) -> Output:
@@ -49,18 +51,30 @@ def status(
 
 
 def evaluate(
-    connect: Connect, name: flags.Model, photos: flags.Photos, version: flags.Version = None
+    connect: Connect, name: flags.Model, photos: Tested = None, version: flags.Version = None
 ) -> Output:
     """Measure a model's accuracy on labelled photos, or on their test split.
 
     Example: veilvit-owner evaluate flowers photos/
     """
     result = connect().evaluate(name, photos, version=version)
-    rows = [(label, f"{share:.3f}") for label, share in result.accuracy_by_class.items()]
-    text = (
-        f"Accuracy {result.accuracy:.3f} on {result.images} photos, from version {result.version}."
+    figures, header = (
+        result.figures,
+        ("Class", "Photos", "Recall", "Precision", "Specificity", "AUC"),
     )
-    return Output(dataclasses.asdict(result), text, [Table(("Class", "Accuracy"), rows)])
+    rows = [
+        (label, c.photos, *(each or "-" for each in (c.recall, c.precision, c.specificity, c.auc)))
+        for label, c in figures.by_class.items()
+    ]
+    share = result.unfamiliar_share
+    lines = [
+        f"Accuracy {figures.accuracy} on {result.images} photos, from version {result.version}."
+        + ("" if share is None else f" It found {share:.1%} of them unfamiliar."),
+        f"Balanced accuracy {figures.balanced_accuracy}. AUC {figures.auc or 'needs two classes'}. "
+        f"Calibration error {figures.calibration_error}.",
+        "Brackets hold 95% intervals.",
+    ]
+    return Output(dataclasses.asdict(result), lines, [Table(header, rows)])
 
 
 def compare(
@@ -88,7 +102,7 @@ def compare(
 def report(
     connect: Connect,
     name: flags.Model,
-    photos: Annotated[Path | None, typer.Argument(help=_REPORT_PHOTOS)] = None,
+    photos: Tested = None,
     out: Annotated[Path | None, option(_REPORT, "FILE")] = None,
     audit: Annotated[bool, option("Whether to include the audit, which takes minutes.")] = True,
     version: flags.Version = None,
