@@ -26,6 +26,11 @@ _LEAST_PHOTOS = 4
 _ENOUGH_TO_LEARN_FROM = 100
 # The other two need more than the upload: a plain photo, or near-duplicates that `train` drops.
 _FROM_THE_UPLOAD_ALONE = ("weight_matching", "ciphertext_only", "reassembly", "placement")
+_VERDICTS = {
+    "exposed": "Exposed: a server can rebuild these photos.",
+    "partly": "Partly exposed: a server can rebuild parts of these photos.",
+    "fragments": "Fragments: these attacks got loose pieces, and few outlines.",
+}
 
 
 @dataclass(frozen=True)
@@ -61,14 +66,16 @@ class Audit:
         return float(np.mean(self.worst_cases.restored > RECOGNISABLE))
 
     @property
+    def level(self) -> str:
+        if self.neighbours_restored > RECOGNISABLE:
+            return "exposed"
+        in_parts = self.neighbours_restored > FRAGMENTS or self.share_above_half >= 0.01
+        return "partly" if in_parts else "fragments"
+
+    @property
     def verdict(self) -> str:
         restored, share = self.neighbours_restored, self.share_above_half
-        if restored > RECOGNISABLE:
-            verdict = "Exposed: a server can rebuild these photos."
-        elif restored > FRAGMENTS or share >= 0.01:
-            verdict = "Partly exposed: a server can rebuild parts of these photos."
-        else:
-            verdict = "Fragments: these attacks got loose pieces, and few outlines."
+        verdict = _VERDICTS[self.level]
         verdict += (
             f" The best attack put back {restored:.0%} of neighbouring tiles (chance is "
             f"{chance(self.tiling.grid):.0%}), and more than half in {share:.1%} of photos."

@@ -26,12 +26,12 @@ def audit(
     """
     chosen = Options(**options)
     from veilvit_owner.audit import run
-    from veilvit_owner.reports.audit_report import ATTACK_HEADER, attack_rows, save_audit
+    from veilvit_owner.reports.audit_report import ATTACK_HEADER, attack_rows, next_step, save_audit
 
     out.mkdir(parents=True, exist_ok=True)  # a bad path must fail before the work, not after
     result = run.audit(photos, chosen, full=full, reporter=reporter)
     page, table = save_audit(result, out), Table(ATTACK_HEADER, list(attack_rows(result)))
-    lines = [result.verdict, f"See for yourself: {page}"]
+    lines = [result.verdict, next_step(result), f"See for yourself: {page}"]
     return Output(result.summary() | {"page": str(page)}, lines, [table])
 
 

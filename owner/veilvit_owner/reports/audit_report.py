@@ -10,6 +10,7 @@ import numpy as np
 from veilvit_owner.audit.run import Audit
 from veilvit_owner.audit.symmetry import Indices
 from veilvit_owner.reports.pages import render
+from veilvit_shared.cipher import SCHEMES
 from veilvit_shared.cipher.tiling import Pixels
 from veilvit_shared.files import replace_private
 from veilvit_shared.photos.pictures import data_url, png, sheet
@@ -28,10 +29,10 @@ _FIGURES = {
     "image_key_recovered": "{:.0%} of the image key",
     "pixel_key_recovered": "{:.0%} of the pixel key",
     "views": "{} views",
-    "from_one_view": "{:.2f} from one",
-    "from_copies": "{:.2f} from copies",
-    "from_a_burst": "{:.2f} from a burst that is sent as it is",
-    "from_a_guarded_burst": "{:.2f} from one that the client lines up",
+    "from_one_view": "{:.0%} from one",
+    "from_copies": "{:.0%} from copies",
+    "from_a_burst": "{:.0%} from a burst that is sent as it is",
+    "from_a_guarded_burst": "{:.0%} from one that the client lines up",
 }
 ATTACK_HEADER = ("Attack", "Needs", "Neighbours restored", "Detail")
 
@@ -43,9 +44,27 @@ def attack_rows(audit: Audit) -> Iterator[tuple[str, str, str, str]]:
         yield (
             name.replace("_", " ").capitalize(),
             _NEEDS[name],
-            "-" if restored is None else f"{restored:.2f}",
+            "-" if restored is None else f"{restored:.0%}",
             ", ".join(_FIGURES[figure].format(value) for figure, value in figures.items()),
         )
+
+
+def next_step(audit: Audit) -> str:
+    elsewhere = "keep them on your own machine, or use confidential hardware"
+    if not SCHEMES[audit.tiling.scheme].has_gaps:
+        return (
+            "Send these photos in paper only if the server may see them whole. Otherwise leave out "
+            "--scheme paper, and run the audit again for the default, mosaic."
+        )
+    if audit.level == "fragments":
+        return (
+            "Look at the worst photos. If a server may see that much, go on and train. If small "
+            f"details, such as text or marks on skin, are the secret, {elsewhere}."
+        )
+    return (
+        "Don't send these photos unless a server may see what the worst of them show. If only a few "
+        f"come back, take those out and run the audit again. Otherwise {elsewhere}."
+    )
 
 
 def audit_section(audit: Audit) -> dict[str, Any]:
@@ -62,7 +81,7 @@ def audit_section(audit: Audit) -> dict[str, Any]:
         for number in shown
     ]
     table = {"header": ATTACK_HEADER, "attacks": attack_rows(audit)}
-    return {"audit": audit, **table, "titles": columns, "rows": rows}
+    return {"audit": audit, **table, "titles": columns, "rows": rows, "next_step": next_step(audit)}
 
 
 def save_audit(audit: Audit, out: Path) -> Path:
@@ -81,7 +100,7 @@ def _ranked(audit: Audit) -> Indices:
 
 def _columns(audit: Audit) -> dict[str, Pixels]:
     best = audit.worst_cases.pictures
-    return {"Original": audit.originals, "Sent": audit.sent, "Best reconstruction": best}
+    return {"Your photo": audit.originals, "What is sent": audit.sent, "What a server gets": best}
 
 
 def _spread(ranked: Indices, most: int) -> Indices:

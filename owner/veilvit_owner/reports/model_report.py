@@ -3,6 +3,7 @@
 import io
 from collections import Counter
 from pathlib import Path
+from statistics import fmean
 
 from markupsafe import Markup
 from matplotlib.figure import Figure
@@ -17,18 +18,17 @@ from veilvit_owner.keystore.records import Keys
 from veilvit_owner.options import Options
 from veilvit_owner.reports.audit_report import audit_section
 from veilvit_owner.reports.pages import render
-from veilvit_owner.workflow.evaluation import Answered, answer, count_uploaded
+from veilvit_owner.workflow.evaluation import Answered, Answers, Tested, answer, photos_to_test
 from veilvit_owner.workflow.owned import OwnedModel
-from veilvit_owner.workflow.planning import as_labelled
-from veilvit_shared.errors import InputError
 from veilvit_shared.files import new_private_file, refuse_existing
 from veilvit_shared.photos.pictures import SIDE, data_url
 from veilvit_shared.photos.reading import read_photo
-from veilvit_shared.protocol.messages import EpochResult, ModelInfo, VersionInfo
+from veilvit_shared.protocol.messages import ModelInfo, Progress, VersionInfo
 
 _MARK = b"<title>veilvit report"
-_MISTAKES_SHOWN = 24
-_MATRIX_CLASSES = 30
+_MISTAKES_SHOWN, _CONFUSIONS_SHOWN = 12, 20
+_MATRIX_CLASSES = 12  # more would be too wide to read
+_MISLABELLED = 0.05  # the confidence in a photo's own label
 
 
 def write_report(
@@ -45,61 +45,50 @@ def write_report(
     keys, plan = home.keys(model.name), home.plan(model.name)
     if not (out.is_file() and _MARK in out.read_bytes()[:2000]):
         refuse_existing(out)
-    own = parse_path(plan.source)
-    if source is None and not own.exists():
-        raise InputError(f"The model's photos are no longer in {own}.", "Give their place.")
-    dataset = owned.read(own if source is None else source)
-    photos, photos_are = dataset.for_testing(), "test photos"
-    if source is None:  # `train` accepted these photos, with a warning of any other class
-        photos = [photo for photo in dataset.splits.get("test", []) if photo.label in keys.classes]
-    if not photos:
-        photos = as_labelled(photo for photo in plan.stated if photo.split == "validation")
-        photos_are = "validation photos, which also chose the epoch and set the confidence"
-    elif uploaded := count_uploaded(photos, home, model.name):
-        photos_are = f"photos, of which {uploaded} were uploaded and so flatter it"
+    tested = photos_to_test(owned, source)
     with new_private_file(out, replace=True) as draft:
-        answers, audit = answer(client, photos, reporter), None
+        answers, audit = answer(client, tested.photos, reporter, tested.uploaded), None
         if with_audit:
-            attacked = dataset.splits.get("train", photos)
+            splits = owned.read(parse_path(plan.source) if source is None else source).splits
+            attacked = splits.get("train", tested.photos)
             audit = audit_listed(attacked, Options.of(keys, plan), keys.cipher.tiling, reporter)
-        draft.write_text(_page(model, version, keys, answers, photos_are, audit), "utf-8")
+        draft.write_text(_page(model, version, keys, tested, answers, audit), "utf-8")
 
 
 def _page(
     model: ModelInfo,
     version: VersionInfo,
     keys: Keys,
-    answers: list[Answered],
-    photos_are: str,
+    tested: Tested,
+    answers: Answers,
     audit: Audit | None,
 ) -> str:
-    pairs = Counter((photo.label, prediction.label) for photo, prediction in answers)
-    mistakes = [each for each in answers if each.photo.label != each.prediction.label]
-    mistakes.sort(key=lambda each: -each.prediction.confidence)
-    confused = Counter(label for a in mistakes for label in (a.photo.label, a.prediction.label))
-    most_confused = sorted(keys.classes, key=lambda label: (-confused[label], label))
-    is_its_job = model.state == "succeeded" and version == model.versions[-1]
-    history = model.job.progress.history if model.job and is_its_job else []
+    pairs = Counter((each.photo.label, each.label) for each in answers.answered)
+    mistakes = [each for each in answers.answered if each.photo.label != each.label]
+    mistakes.sort(key=lambda each: each.in_its_own_label)
+    suspect = [m for m in mistakes if m.in_its_own_label < _MISLABELLED and m.familiar is not False]
+
+    def pictured(shown: list[Answered]) -> list[tuple[Answered, str]]:
+        return [(each, _picture(each.photo.path, keys)) for each in shown[:_MISTAKES_SHOWN]]
+
+    others = [
+        each for each in mistakes if each.in_its_own_label >= _MISLABELLED or each.familiar is False
+    ]
     return render(
         "report.html",
         model=model,
         keys=keys,
         version=version,
-        photos=len(answers),
-        photos_are=photos_are,
-        accuracy=1 - len(mistakes) / len(answers),
-        confidence=sum(each.prediction.confidence for each in answers) / len(answers),
-        curves=_curves(history) if history else None,
-        classes=sorted(keys.classes),
-        labelled=Counter(photo.label for photo, _ in answers),
-        answered=Counter(prediction.label for _, prediction in answers),
-        matrix_classes=sorted(most_confused[:_MATRIX_CLASSES]),
+        tested=tested,
+        evaluation=answers.evaluation,
+        left_out=answers.left_out,
+        confidence=fmean(each.confidence for each in answers.answered),
+        curves=_curves(version.progress) if version.progress.history else None,
+        matrix_classes=sorted(keys.classes) if len(keys.classes) <= _MATRIX_CLASSES else [],
         pairs=pairs,
-        mistake_count=len(mistakes),
-        mistakes=[
-            (photo, prediction, _picture(photo.path, keys))
-            for photo, prediction in mistakes[:_MISTAKES_SHOWN]
-        ],
+        confusions=[(p, n) for p, n in pairs.most_common() if p[0] != p[1]][:_CONFUSIONS_SHOWN],
+        suspect=(len(suspect), pictured(suspect)),
+        mistakes=(len(others), pictured(others)),
         **(audit_section(audit) if audit else {"audit": None}),
     )
 
@@ -108,17 +97,27 @@ def _picture(path: Path, keys: Keys) -> str:
     return data_url(read_photo(photo_bytes(path), SIDE, keys.cipher.tiling), "JPEG")
 
 
-def _curves(history: list[EpochResult]) -> Markup:
-    figure = Figure((9, 2.8), layout="constrained")
-    loss, accuracy = figure.subplots(1, 2)
+def _curves(progress: Progress) -> list[Markup]:
+    """Two pictures, which a narrow page can set one above the other."""
+    figures, history = (
+        [Figure((4.4, 2.8), layout="constrained") for _ in range(2)],
+        progress.history,
+    )
+    loss, accuracy = (figure.subplots() for figure in figures)
     epochs = [result.epoch for result in history]
     loss.plot(epochs, [result.train_loss for result in history], "o-", label="Training")
     loss.plot(epochs, [result.validation_loss for result in history], "o-", label="Validation")
-    loss.legend(frameon=False)
     accuracy.plot(epochs, [result.validation_accuracy for result in history], "o-", color="C1")
     for axes, title in ((loss, "Loss"), (accuracy, "Validation accuracy")):
         axes.set(title=title, xlabel="Epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.spines[["top", "right"]].set_visible(False)
+        if progress.kept_epoch is not None:
+            axes.axvline(progress.kept_epoch, color="grey", linestyle=":", label="Kept")
+    loss.legend(frameon=False)
+    return [_as_svg(figure) for figure in figures]
+
+
+def _as_svg(figure: Figure) -> Markup:
     figure.savefig(file := io.StringIO(), format="svg")
     return Markup(file.getvalue()[file.getvalue().index("<svg") :])  # it holds only numbers
