@@ -3,9 +3,8 @@
 import io
 import json
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -32,6 +31,12 @@ AllowHttp = Annotated[
         "--allow-http", envvar="VEILVIT_ALLOW_HTTP", help="Allow plain HTTP to another machine."
     ),
 ]
+Timeout = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="Give a query up after so long.")
+]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
+_pem = partial(typer.Option, exists=True, metavar="FILE")
+_URL = "The address by which others reach it, for the link and the QR code."
 _FILES_FOR_A_BAR = 20
 
 
@@ -43,6 +48,7 @@ def predict(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     allow_http: AllowHttp = False,
+    timeout: Timeout = None,
 ) -> None:
     """Classify photos, and print a line for each.
 
@@ -63,7 +69,7 @@ def predict(
     form: Format = "json" if as_json else "csv" if as_csv else "table"
     if as_csv and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    with Client(invite, allow_http=allow_http) as client:
+    with Client(invite, allow_http=allow_http, timeout=timeout) as client:
         for line in lines(form, results(client), files, min(top, len(client.invitation.classes))):
             print(line, flush=True)
     if unreadable:
@@ -71,29 +77,45 @@ def predict(
 
 
 @app.command()
+def serve(
+    invite: Invite,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Port = 8430,
+    tls_cert: Annotated[Path | None, _pem(help="The TLS certificate, as PEM.")] = None,
+    tls_key: Annotated[Path | None, _pem(help="Its private key.")] = None,
+    url: Annotated[str | None, typer.Option(help=_URL)] = None,
+    as_json: AsJson = False,
+    allow_http: AllowHttp = False,
+    timeout: Timeout = None,
+) -> None:
+    """Run a gateway, which takes plain photos from programs and phones and encrypts them here.
+
+    Example: veilvit-client serve --invite flowers.invite --json
+    """
+    from veilvit_client.gateway.running import RETRY_SECONDS, Place, run_gateway
+
+    with Client(
+        invite, allow_http=allow_http, timeout=timeout, retry_seconds=RETRY_SECONDS
+    ) as client:
+        run_gateway(client, Place(host, port, tls_cert, tls_key, url), as_json=as_json)
+
+
+@app.command()
 def ui(
     invite: Invite,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 0,
+    port: Port = 0,
     browser: Annotated[bool, typer.Option(help="Whether to open a browser.")] = True,
+    as_json: AsJson = False,
     allow_http: AllowHttp = False,
 ) -> None:
     """Open a local page that shows each photo beside what was sent, and the answer.
 
     Example: veilvit-client ui --invite flowers.invite
     """
-    import webbrowser
+    from veilvit_client.gateway.running import RETRY_SECONDS, Place, run_gateway
 
-    from veilvit_client.ui import PageServer
-
-    with (
-        suppress(KeyboardInterrupt),
-        Client(invite, allow_http=allow_http) as client,
-        PageServer(client, port) as page,
-    ):
-        print(f"The page is at {page.url} until you press Ctrl-C.", flush=True)
-        if browser:  # some browsers don't return until they are closed
-            threading.Thread(target=webbrowser.open, args=(page.url,), daemon=True).start()
-        page.serve_forever()
+    with Client(invite, allow_http=allow_http, retry_seconds=RETRY_SECONDS) as client:
+        run_gateway(client, Place("127.0.0.1", port), as_json=as_json, browser=browser)
 
 
 @app.command()

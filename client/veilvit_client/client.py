@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from veilvit_shared.cipher.invitation import Invitation
 from veilvit_shared.cipher.mosaic import Mosaic
 from veilvit_shared.cipher.tiling import Pixels
-from veilvit_shared.errors import InputError, KeyMismatchError, PhotoError
+from veilvit_shared.errors import InputError, KeyMismatchError, PhotoError, TokenError
 from veilvit_shared.parallel import in_parallel
 from veilvit_shared.photos.bursts import BurstGuard
 from veilvit_shared.photos.reading import Photo, encrypt_photo, read_each, read_for
@@ -23,6 +23,7 @@ from veilvit_shared.protocol import inference
 from veilvit_shared.protocol.connection import Connection, Request
 
 _BATCH_IMAGES = 16
+_NEW_INVITATION = "Ask the owner for a new invitation."
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,9 @@ class Prediction:
 class Client(AbstractContextManager["Client"]):
     """Queries the one model that `invitation`, or the file of that name, is for.
 
-    It asks the served version, unless another `version` is named.
+    It asks the served version, unless another `version` is named. While the server is away or
+    busy, a query is tried again for `retry_seconds`, by default 90. With a `timeout`, each query
+    ends within so many seconds, whatever the server does.
 
     In mosaic it remembers recent scenes in `home`, by default $VEILVIT_HOME or ~/.veilvit. Another
     shot of one is lined up with it, and where that can't be done it raises PhotoError.
@@ -78,6 +81,8 @@ class Client(AbstractContextManager["Client"]):
         allow_http: bool = False,
         home: str | Path | None = None,
         version: int | None = None,
+        timeout: float | None = None,
+        retry_seconds: float | None = None,
     ) -> None:
         if not isinstance(invitation, Invitation):
             invitation = Invitation.load(invitation)
@@ -93,6 +98,8 @@ class Client(AbstractContextManager["Client"]):
             invitation.token,
             allow_http=allow_http,
             authority=invitation.authority,
+            timeout=timeout,
+            retry_seconds=retry_seconds,
         )
 
     def __exit__(self, *exception: object) -> None:
@@ -166,7 +173,12 @@ class Client(AbstractContextManager["Client"]):
                 f"Tiles must be uint8, not {tiles.dtype}.", "Make them with `encrypt`."
             )
         query = inference.encode_query(tiles, self.invitation.key_id)
-        body, headers = self._connection.send(Request("POST", self._path, *query))
+        try:
+            body, headers = self._connection.send(Request("POST", self._path, *query))
+        except TokenError as error:
+            if self.invitation.id is None:  # the owner's own
+                raise
+            raise TokenError(error.message, _NEW_INVITATION) from None
         least = max(len(self.invitation.classes) - self.invitation.added_classes, 2)
         try:
             json_length = headers.get(inference.JSON_LENGTH_HEADER)
@@ -183,6 +195,6 @@ class Client(AbstractContextManager["Client"]):
         if logits.shape[1] > len(self.invitation.classes):
             raise KeyMismatchError(
                 f"Model {self.invitation.model!r} has classes that this invitation lacks.",
-                "Ask the owner for a new invitation.",
+                _NEW_INVITATION,
             )
         return outputs, int(answer.model_version) if answer.model_version else None

@@ -16,6 +16,7 @@ Format = Literal["table", "json", "csv"]
 Results = Iterable[tuple[Path, Prediction | PhotoError]]
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width forms
 _WIDEST_NAME = 60
+_FAMILIAR = {True: "familiar", False: "unfamiliar", None: ""}
 
 
 def lines(form: Format, results: Results, files: Sequence[Path], top: int) -> Iterator[str]:
@@ -30,6 +31,7 @@ def _table(results: Results, width: int) -> Iterator[str]:
             answer = f"error: {result}"
         else:
             answer = "  ".join(f"{score.label} {score.confidence:.1%}" for score in result.top)
+            answer = f"unfamiliar  (nearest: {answer})" if result.familiar is False else answer
             answer += f"  (version {result.version})" * (result.version is not None)
         yield f"{printable(str(file)):{width}}  {printable(answer)}"
 
@@ -41,16 +43,24 @@ def _json(results: Results) -> Iterator[str]:
 
 
 def _csv(results: Results, top: int) -> Iterator[str]:
+    yield csv_header(top)
+    for file, result in results:
+        yield csv_line(str(file), result, top)
+
+
+def csv_header(top: int) -> str:
     ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
     titles = (title + rank for rank in ranks for title in ("label", "confidence"))
-    yield _csv_row(["file", *titles, "error", "version"])
-    for file, result in results:
-        if isinstance(result, PhotoError):
-            yield _csv_row([str(file), *[""] * (2 * top), str(result), ""])
-        else:
-            scores = [cell for s in result.top for cell in (s.label, round(s.confidence, 6))]
-            unscored = [""] * (2 * top - len(scores))  # an earlier version may have fewer classes
-            yield _csv_row([str(file), *scores, *unscored, "", result.version or ""])
+    return _csv_row(["file", *titles, "error", "version", "familiar", "nearest"])
+
+
+def csv_line(file: str, result: Prediction | PhotoError, top: int) -> str:
+    if isinstance(result, PhotoError):
+        return _csv_row([file, *[""] * (2 * top), str(result), "", "", ""])
+    nearest, *scores = (cell for s in result.top for cell in (s.label, round(s.confidence, 6)))
+    unscored = [""] * 2 * (top - len(result.top))  # an earlier version may have fewer classes
+    about = ("", result.version or "", _FAMILIAR[result.familiar], nearest)
+    return _csv_row([file, result.label or "", *scores, *unscored, *about])
 
 
 def _csv_row(cells: Iterable[object]) -> str:

@@ -101,6 +101,11 @@ class DiskFullError(RefusedError):
     status, code = 507, "disk_full"
 
 
+STATUS_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 _KINDS: list[type[RefusedError]] = [*RefusedError.__subclasses__(), RevisionError]
 REFUSALS = {refusal.code: refusal for refusal in _KINDS}
 

@@ -68,13 +68,13 @@ class Party:
     """One party's command, run in a folder of its own."""
 
     def __init__(self, party, folder, **settings):
-        self.command = str(Path(sys.executable).with_name(f"veilvit-{party}"))
+        self.command = [str(Path(sys.executable).with_name(f"veilvit-{party}"))]
         self.folder, self.environment = folder, clean_environment(**{"home": "own-home"} | settings)
         folder.mkdir(parents=True, exist_ok=True)
 
     def start(self, *arguments, output=subprocess.PIPE):
         return subprocess.Popen(
-            [self.command, *map(str, arguments)],
+            [*self.command, *map(str, arguments)],
             cwd=self.folder,
             env=self.environment,
             stdin=subprocess.DEVNULL,
@@ -149,6 +149,24 @@ class Server:
         )
 
 
+@contextmanager
+def stopping(process):
+    try:
+        yield process
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+@contextmanager
+def gateway(folder, *arguments):
+    """Yields its URL and its token."""
+    with stopping(Party("client", folder).start(*arguments, "--json")) as process:
+        announced = json.loads(process.stdout.readline() or process.stderr.read())
+        yield announced["url"], announced["token"]
+    assert process.communicate() == ("", "")
+
+
 def put(http, path, content):
     """The checksum takes the place of any {} in `path`."""
     checksum = hashlib.sha256(content).hexdigest()
@@ -189,8 +207,11 @@ def tcp_server(handle):
 
 
 @contextmanager
-def wiretap(url):
-    """A relay to `url`. Yields its own URL and every byte that passes, a stream each way."""
+def wiretap(url, cut=None):
+    """A relay to `url`. Yields its own URL and every byte that passes, a stream each way.
+
+    While the event `cut` is set, it hangs up on every caller.
+    """
     streams = []
 
     def pump(source, sink):
@@ -202,6 +223,8 @@ def wiretap(url):
             sink.shutdown(socket.SHUT_WR)
 
     def relay(near):
+        if cut and cut.is_set():
+            return
         with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as far:
             threading.Thread(target=pump, args=(near, far), daemon=True).start()
             pump(far, near)

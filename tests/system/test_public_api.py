@@ -16,7 +16,7 @@ ERRORS = """
     TokenError TooLargeError TrainingError UnreachableError VeilvitError
 """
 NAMES = {
-    veilvit_client: "Client Invitation Photo Prediction Score",
+    veilvit_client: "AsyncClient Client Invitation Photo Prediction Score",
     veilvit_owner: """
         Audit Changes DataSource DryRun Evaluation ExportedModel Home Invitation InvitationInfo
         JobInfo ModelInfo Options Owner Prediction Registration Reporter Verification VersionInfo

@@ -62,8 +62,8 @@ def next_step(audit: Audit) -> str:
             f"details, such as text or marks on skin, are the secret, {elsewhere}."
         )
     return (
-        "Don't send these photos unless a server may see what the worst of them show. If only a few "
-        f"come back, take those out and run the audit again. Otherwise {elsewhere}."
+        "Don't send these photos unless a server may see what the worst of them show. If only a "
+        f"few come back, take those out and run the audit again. Otherwise {elsewhere}."
     )
 
 

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
 from veilvit_server.store.storage import BucketError
-from veilvit_shared.errors import BusyError, DiskFullError, RefusedError
+from veilvit_shared.errors import STATUS_HEADERS, BusyError, DiskFullError, RefusedError
 from veilvit_shared.protocol.messages import ErrorReply
 
 EXPLAINED = (
@@ -22,11 +22,6 @@ EXPLAINED = (
     OSError,
     Exception,
 )
-_STATUS_HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-    429: {"Retry-After": "1"},
-    503: {"Retry-After": "1"},
-}
 _log = logging.getLogger("veilvit.server")
 
 
@@ -62,4 +57,4 @@ def explain(error: Exception) -> JSONResponse:
 def _response(status: int, code: str, message: str, hint: str = "") -> JSONResponse:
     text = message[:2000].encode(errors="replace").decode()  # it may quote half a surrogate pair
     reply = ErrorReply(error=text, hint=hint, code=code)
-    return JSONResponse(reply.model_dump(), status, _STATUS_HEADERS.get(status))
+    return JSONResponse(reply.model_dump(), status, STATUS_HEADERS.get(status))

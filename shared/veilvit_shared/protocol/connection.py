@@ -2,6 +2,7 @@
 
 import io
 import ipaddress
+import math
 import random
 import re
 import ssl
@@ -96,8 +97,21 @@ def _proxy_for(url: httpx.URL) -> httpx.Proxy | None:
 
 class Connection:
     def __init__(
-        self, server: str, token: str, *, allow_http: bool = False, authority: str | None = None
+        self,
+        server: str,
+        token: str,
+        *,
+        allow_http: bool = False,
+        authority: str | None = None,
+        timeout: float | None = None,
+        retry_seconds: float | None = None,
     ) -> None:
+        """A request ends within `timeout`. A server that is away is tried for `retry_seconds`."""
+        if timeout is not None and not 0 < timeout < 1e9:
+            raise errors.InputError(
+                f"The timeout can't be {timeout}.", "Give some seconds above 0."
+            )
+        self._timeout, self._retry_seconds = timeout or math.inf, retry_seconds
         url = checked_url(server)
         secure = url.scheme == "https"
         if not (secure or allow_http or is_loopback(url.host)):
@@ -119,7 +133,6 @@ class Connection:
         self._http = httpx.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {token}", "Accept-Encoding": "identity"},
-            timeout=httpx.Timeout(_PATIENCE_SECONDS, connect=10),
             limits=httpx.Limits(keepalive_expiry=4),  # uvicorn hangs up after 5 seconds
             trust_env=False,
             proxy=proxy,
@@ -146,10 +159,10 @@ class Connection:
 
     def stream(self, request: Request, sink: IO[bytes], limit: int) -> httpx.Headers:
         """Write a reply of at most `limit` bytes to `sink`. Try again while the server is away."""
-        pause, first_failure = 0.25, None
+        pause, first_failure, deadline = 0.25, None, time.monotonic() + self._timeout
         while True:
             try:
-                return self._once(request, sink, limit)
+                return self._once(request, sink, limit, deadline)
             except (errors.BusyError, errors.RateError) as error:
                 failure: errors.VeilvitError = error
                 pause = max(pause, 1)  # what our server's Retry-After asks for
@@ -159,9 +172,11 @@ class Connection:
                 if not (request.repeatable or unsent):
                     raise failure from None
             first_failure = first_failure or time.monotonic()
-            patience = RETRY_SECONDS if self._reached else _FIRST_CONTACT_SECONDS
-            out_of_time = time.monotonic() + pause > first_failure + patience
-            if out_of_time or self._closed.wait(pause * random.uniform(1, 1.5)):
+            patience = RETRY_SECONDS if self._retry_seconds is None else self._retry_seconds
+            patience = patience if self._reached else min(patience, _FIRST_CONTACT_SECONDS)
+            wait = pause * random.uniform(1, 1.5)
+            out_of_time = time.monotonic() + wait > min(first_failure + patience, deadline)
+            if out_of_time or self._closed.wait(wait):
                 raise failure
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
@@ -171,14 +186,18 @@ class Connection:
             "Check that a veilvit server is at this address, and ask its operator for the log.",
         )
 
-    def _once(self, request: Request, sink: IO[bytes], limit: int) -> httpx.Headers:
+    def _once(
+        self, request: Request, sink: IO[bytes], limit: int, deadline: float
+    ) -> httpx.Headers:
         method, path, content, headers, _ = request
         sink.seek(0)
         sink.truncate()
-        watch = {"trace": self._heads.trace}
+        watch, self._heads.last_moment = {"trace": self._heads.trace}, deadline
+        left = min(max(deadline - time.monotonic(), 0.001), _PATIENCE_SECONDS)
+        timeout = httpx.Timeout(left, connect=min(left, 10))
         try:
             with self._http.stream(
-                method, path, content=content, headers=headers, extensions=watch
+                method, path, content=content, headers=headers, timeout=timeout, extensions=watch
             ) as response:
                 self._reached = True
                 if not response.is_success:
@@ -236,9 +255,13 @@ class _EndlessHeadError(Exception):
 
 
 class _HeadWatch(threading.local):
-    """Bounds what comes before a reply's body, since httpx takes "100 Continue" without end."""
+    """Bounds what comes before a reply's body, since httpx takes "100 Continue" without end.
+
+    It also ends a whole reply at the `last_moment`, where httpx would time each read alone.
+    """
 
     deadline: float | None = None
+    last_moment = math.inf
     size = 0
 
     def trace(self, event: str, details: dict[str, Any]) -> None:
@@ -254,7 +277,10 @@ class _HeadWatch(threading.local):
         def read_within_bounds(max_bytes: int, timeout: float | None = None) -> bytes:
             if self.deadline and (self.size > _MAX_HEAD_BYTES or time.monotonic() > self.deadline):
                 raise _EndlessHeadError
-            content: bytes = read(max_bytes, timeout)
+            left = max(self.last_moment - time.monotonic(), 0)
+            if not left:
+                raise httpx.ReadTimeout("timed out")
+            content: bytes = read(max_bytes, min(timeout or _PATIENCE_SECONDS, left))
             self.size += len(content)
             return content
 
