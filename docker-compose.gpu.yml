@@ -2,6 +2,7 @@
 #   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
 services:
   server:
+    build: { args: { TORCH_INDEX: "" } }
     deploy:
       resources:
         reservations:

@@ -12,7 +12,44 @@ services:
       - |
         echo "Get the owner token with: docker compose exec server cat /data/owner-token"
         exec veilvit-server serve --host 0.0.0.0 --port 8420
+    environment: # each is taken from yours, if it is set there
+      VEILVIT_DATABASE_URL:
+      VEILVIT_FILES_URL:
+      VEILVIT_LOG_FORMAT:
+      VEILVIT_PRECISION:
+      VEILVIT_MODEL_MEMORY_MB:
+      VEILVIT_QUEUE_MB:
+      VEILVIT_QUEUE_SECONDS:
+      VEILVIT_REQUESTS_PER_SECOND:
+      VEILVIT_LARGEST_MODEL_MB:
+      VEILVIT_OWNER_STORAGE_MB:
+      VEILVIT_OWNER_MODELS:
+      VEILVIT_KEPT_VERSIONS:
+      VEILVIT_LEASE_SECONDS:
+      VEILVIT_TURN_SECONDS:
+      VEILVIT_CHECKPOINT_SECONDS:
+      VEILVIT_ABANDON_HOURS:
+      AWS_ACCESS_KEY_ID:
+      AWS_SECRET_ACCESS_KEY:
+      AWS_SESSION_TOKEN:
+      AWS_REGION:
+      AWS_ENDPOINT:
+      AWS_ALLOW_HTTP:
     ports: ["127.0.0.1:8420:8420"]
+    healthcheck:
+      # It sends no secret, and the certificate is for another name than this.
+      test:
+        - CMD
+        - python
+        - -c
+        - |
+          import httpx, os
+          scheme = "https" if os.environ.get("VEILVIT_TLS_CERT") else "http"
+          url = f"{scheme}://127.0.0.1:8420/v2/health/ready"
+          httpx.get(url, verify=False, trust_env=False).raise_for_status()
+      interval: 10s
+      timeout: 10s
+      start_period: 120s
     volumes: ["server-data:/data"]
     shm_size: 2gb
     init: true

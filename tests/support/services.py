@@ -10,18 +10,26 @@ from pathlib import Path
 
 import obstore
 from obstore.store import S3Store
+from sqlalchemy import make_url
 
-from parties import wait_for
+from parties import stopping, wait_for
 
 _DEBIAN_FOLDERS = ":".join(map(str, Path("/usr/lib/postgresql").glob("*/bin")))
 INITDB = shutil.which("initdb") or shutil.which("initdb", path=_DEBIAN_FOLDERS)
 WEED = shutil.which("weed")
+PGBOUNCER, NGINX = (
+    shutil.which(n) or shutil.which(n, path="/usr/sbin") for n in ("pgbouncer", "nginx")
+)
 
 
-def free_ports(count):
+def free_ports(count, below=2**16):
+    """SeaweedFS also listens 10,000 above each port that it is given, so it needs low ones."""
+    ports = []
     with ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
+        while len(ports) < count:
+            port = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            ports += [port] * (port < below)
+    return ports
 
 
 @contextmanager
@@ -51,6 +59,29 @@ def postgresql():
             yield f"postgresql://veilvit@127.0.0.1:{port}/postgres"
         finally:
             run("pg_ctl", "stop", "--mode=immediate")
+
+
+@contextmanager
+def pgbouncer(url):
+    """In front of that PostgreSQL, lending a connection for one transaction. Yields its URL."""
+    [port], theirs = free_ports(1), make_url(url).port
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        Path(folder, "users").write_text('"veilvit" ""')
+        Path(folder, "ini").write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={theirs}\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = trust\nauth_file = {folder}/users\npool_mode = transaction\n"
+        )
+        user = "postgres" if os.getuid() == 0 else None
+        with stopping(subprocess.Popen([PGBOUNCER, "-q", f"{folder}/ini"], user=user)):
+            wait_for(lambda: is_listening(port))
+            yield url.replace(str(theirs), str(port))
+
+
+def is_listening(port):
+    with socket.socket() as caller:
+        return caller.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextmanager
