@@ -1,17 +1,19 @@
 """Past one machine: PostgreSQL, S3, two API replicas, and trainers alone and under torchrun."""
 
+import re
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import obstore
+import psutil
 import pytest
 import torch
 from safetensors.torch import load
 
 import services
 from holdings import assert_holds
-from parties import TINY, Party, Server, wait_for
+from parties import ROOT, TINY, Party, Server, wait_for
+from parties import stopping as running
 from veilvit_client import Client
 from veilvit_owner import Options, Owner
 from veilvit_shared.errors import TokenError
@@ -19,20 +21,16 @@ from veilvit_shared.errors import TokenError
 pytestmark = pytest.mark.slow
 
 
-@contextmanager
-def running(process):
-    try:
-        yield process
-    finally:
-        process.terminate()
-        process.wait(60)
-
-
 @pytest.mark.skipif(
-    not (services.INITDB and services.WEED), reason="needs PostgreSQL and seaweedfs"
+    not (services.INITDB and services.WEED and services.PGBOUNCER),
+    reason="needs PostgreSQL, PgBouncer and seaweedfs",
 )
 def test_replicas_and_trainers_share_nothing_but_postgresql_and_s3(photos, tmp_path):
-    with services.postgresql() as url, services.seaweedfs(tmp_path) as (bucket, environment):
+    with (
+        services.postgresql() as direct,
+        services.pgbouncer(direct) as url,
+        services.seaweedfs(tmp_path) as (bucket, environment),
+    ):
         settings = {"database_url": url, "files_url": "s3://veilvit/files", "lease_seconds": 2}
         settings["checkpoint_seconds"] = 0.5
         first, second = (Server(tmp_path / name, **settings) for name in ("first", "second"))
@@ -71,29 +69,40 @@ def test_replicas_and_trainers_share_nothing_but_postgresql_and_s3(photos, tmp_p
             assert obstore.list(bucket, "files").collect() == []
 
 
-def test_two_gloo_processes_train_the_same_model_as_one(photos, tmp_path):
-    server = Server(tmp_path, precision="fp32")
+def test_two_torchrun_agents_train_the_same_model_as_one_process_after_a_restart(photos, tmp_path):
+    server = Server(tmp_path, precision="fp32", lease_seconds=3)
     server.party.environment |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     [port] = services.free_ports(1)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += [
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
+    manual = (ROOT / "docs" / "operating.md").read_text()
+    flags = re.search(r"torchrun (--nnodes.*?worker)", manual, re.DOTALL)[1].replace("\\\n", "")
+    flags = flags.replace("first-host:29400", f"127.0.0.1:{port}").replace(" gpu", " 1")
+    torchrun = [
+        sys.executable,
         "-m",
-        "veilvit_server",
-        "worker",
+        "torch.distributed.run",
+        "--local-addr=127.0.0.1",
+        *flags.split(),
     ]
+
+    def agent():
+        return running(subprocess.Popen(torchrun, cwd=tmp_path, env=server.party.environment))
+
     with (
         server.start("--no-trainer"),
         server.http() as http,
         Owner(server.url, server.token, tmp_path / "home") as owner,
     ):
         with running(server.party.start("worker", output=None)):
-            alone = owner.train(photos, name="m", options=Options(backbone=TINY), epochs=2).job
-        with running(subprocess.Popen(torchrun, cwd=tmp_path, env=server.party.environment)):
+            alone = owner.train(
+                photos, name="m", options=Options(backbone=TINY, patch_size=32), epochs=2
+            ).job
+        with agent() as first, agent():
             owner.train(name="m", epochs=1000, detach=True)
             wait_for(lambda: owner.status("m").job.progress.fraction)
             owner.cancel("m")  # the group must get over this together
+            psutil.Process(first.pid).children()[
+                0
+            ].kill()  # and then over the keys that this leaves
             together = owner.train(name="m", epochs=2).job
         one, two = (load(http.get(f"/v1/models/m/weights?version={n}").content) for n in (1, 2))
     assert (alone.hardware, together.hardware) == ("cpu fp32", "cpu fp32 × 2")
