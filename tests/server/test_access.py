@@ -211,8 +211,9 @@ def test_a_full_queue_refuses_at_once_and_the_client_waits_its_turn(tight, tight
         with context.wrap_socket(plain, server_hostname="127.0.0.1") as hog:
             head += f"Expect: 100-continue\r\nAuthorization: Bearer {tight.token}\r\n\r\n"
             hog.sendall(head.encode())
-            # It must have its room first, or it would be the one that is refused.
             assert hog.recv(100).startswith(b"HTTP/1.1 100")
+            hog.sendall(bytes(950_000))
+            time.sleep(0.5)  # it must have its room first, or it would be the one that is refused
 
             def refusal():
                 reply = tight_http.post("/v2/models/a/infer", content=body, headers=headers)
