@@ -166,7 +166,10 @@ def test_metadata_describes_the_tensors(server, invitation):
         assert invited.get("/v2/models/served/ready").status_code == 200
     shape = [-1, invitation.cipher.tiling.tiles, 768]
     assert metadata["inputs"] == [{"name": "tiles", "datatype": "UINT8", "shape": shape}]
-    assert metadata["outputs"] == [{"name": "logits", "datatype": "FP32", "shape": [-1, 3]}]
+    assert metadata["outputs"] == [
+        {"name": "logits", "datatype": "FP32", "shape": [-1, 3]},
+        {"name": "unfamiliarity", "datatype": "FP32", "shape": [-1]},
+    ]
 
 
 def json_query(invitation, tiles, **changes):

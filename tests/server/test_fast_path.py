@@ -55,7 +55,8 @@ def network(examples):
 
 
 def runner_for(network, layers=None, hardware=CPU, lanes=1, **serving):
-    return Runner(network.spec, network.state_dict(), layers, Serving(**serving), hardware, lanes)
+    runner = Runner(network.spec, network.state_dict(), layers, Serving(**serving), hardware, lanes)
+    return lambda *arguments: runner(*arguments)["logits"]
 
 
 @pytest.mark.parametrize("set_size", [None, 7])
@@ -133,7 +134,7 @@ def test_answers_come_from_sets_unless_all_tiles_do_better(network, examples, si
     labels = torch.tensor(examples.labels)
     ways = [way * calibrating_scale(way, labels) for way in ways]
     best = np.argmin([cross_entropy(way, labels) for way in ways])
-    chosen = calibrate(network, size, examples, FP32)
+    chosen = calibrate(network, size, examples, examples, FP32).set_size
     assert chosen == (None, size)[best]
     np.testing.assert_allclose(network.logits(examples.tiles, FP32, chosen), ways[best], atol=1e-3)
 

@@ -187,8 +187,9 @@ def queue(tmp_path):
             session.execute(update(tables.Job).values(**values))
 
     def publish(lease):
-        (tmp_path / "weights").write_bytes(b"weights")
-        queue.publish(lease, tmp_path / "weights", Progress(), Serving(), 1)
+        for file in (made := [tmp_path / "weights", tmp_path / "familiarity"]):
+            file.write_bytes(b"tensors")
+        queue.publish(lease, *made, Progress(), Serving(), 1)
 
     queue.change_job, queue.publish_any, queue.database = change_job, publish, files.database
     return queue
@@ -216,4 +217,4 @@ def test_only_the_latest_versions_are_kept(queue, tmp_path):
         queue.publish_any(queue.claim("cpu"))
     with queue.database.reading() as session:
         assert sorted(version.number for version in session.query(tables.Version)) == [3, 4]
-    assert len(list(tmp_path.glob("files/*"))) == 2
+    assert len(list(tmp_path.glob("files/*"))) == 4

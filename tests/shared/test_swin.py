@@ -63,7 +63,7 @@ def test_the_pixel_key_folds_exactly_into_plain_timms_swin():
     if processor().int8:
         layers, serving = quantise(network, sent), Serving(precision="int8")
         fast = Runner(network.spec, network.state_dict(), layers, serving, processor())
-        error = (torch.tensor(fast(sent)) - found).abs().max()
+        error = (torch.tensor(fast(sent)["logits"]) - found).abs().max()
         assert 0 < error < 0.2 * (found[0] - found[1]).abs().max()
 
 

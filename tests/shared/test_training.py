@@ -13,9 +13,10 @@ from veilvit_shared.errors import TrainingError
 from veilvit_shared.nn import hardware
 from veilvit_shared.nn.architectures import build_network
 from veilvit_shared.nn.network import scale
-from veilvit_shared.protocol.messages import EpochResult, NetworkSpec, Progress, Recipe
+from veilvit_shared.protocol.messages import EpochResult, NetworkSpec, Recipe
 from veilvit_shared.training.examples import Examples, class_by_class
 from veilvit_shared.training.loop import Callback, FineTuning, StoppedError
+from veilvit_shared.training.stopping import kept_epoch, last_epoch
 
 SPEC = NetworkSpec(**NETWORK)
 FP32 = hardware.choose_hardware("fp32")
@@ -65,14 +66,18 @@ def dark_and_light(count):
     return Examples(tiles.astype(np.uint8), labels)
 
 
-def test_the_best_epoch_is_kept_not_the_last(network):
-    train, callback = dark_and_light(8), Recorder()
-    contrary = Examples(train.tiles, 1 - train.labels)  # so that learning does harm
+def test_an_epoch_that_is_clearly_worse_is_not_kept(network):
+    class Spoiling(Recorder):
+        def wants_checkpoint(self):
+            if len(self.reports) == 4:
+                network.head.weight.data *= -1
+            return False
+
+    examples, callback = dark_and_light(8), Spoiling()
     recipe = Recipe(epochs=3, batch_size=4, tile_keep=0.5)
-    progress = FineTuning(network, train, contrary, recipe, FP32, callback).run()
-    assert progress.best.epoch < 3
-    assert loss_on(network, contrary) == pytest.approx(progress.best.validation_loss, rel=1e-4)
-    assert loss_on(network, train) < 0.2
+    progress = FineTuning(network, examples, examples, recipe, FP32, callback).run()
+    assert (progress.kept_epoch, progress.history[-1].validation_accuracy) == (2, 0)
+    assert loss_on(network, examples) == pytest.approx(progress.best.validation_loss, rel=1e-3)
     fractions = [report.fraction for report in callback.reports]
     assert fractions == sorted(fractions)
     assert (fractions[-1], progress.seconds_left) == (1, 0)
@@ -204,12 +209,52 @@ def test_the_papers_recipe_takes_the_steps_of_a_plain_sgd_loop_even_if_resumed(n
         assert error <= 0.01 * (expected - before[name]).norm() + 1e-6, name
 
 
-def test_epoch_0_is_kept_only_for_a_clear_lead_or_no_mistake():
-    def best(*accuracies):
-        rows = [
-            EpochResult(epoch=n, train_loss=0, validation_loss=n, validation_accuracy=accuracy)
-            for n, accuracy in enumerate(accuracies)
-        ]
-        return Progress(history=rows).best.epoch
+def history_of(losses, accuracies=None):
+    pairs = enumerate(zip(losses, accuracies or [1] * len(losses), strict=True), 1)
+    return [
+        EpochResult(epoch=n, train_loss=0, validation_loss=loss, validation_accuracy=accuracy)
+        for n, (loss, accuracy) in pairs
+    ]
 
-    assert (best(0.9, 0.9), best(0.92, 0.88), best(0.9, 0.75), best(1, 1)) == (1, 1, 0, 0)
+
+def test_the_latest_epoch_is_kept_unless_an_earlier_one_leads_by_more_than_luck():
+    history = history_of([1] * 3, [0.95, 0.93, 0.91])
+    assert [kept_epoch(history, images) for images in (100, 300, 3000)] == [3, 2, 1]
+
+
+def test_training_goes_on_for_one_epoch_after_validation_levels_off():
+    def last(*losses):
+        return last_epoch(Recipe(epochs=6, patience=1), history_of(losses))
+
+    assert (last(), last(9, 8), last(9, 8, 7.9), last(9, 8, 7.9, 1), last(9, 8, 7, 6, 5)) == (
+        3,
+        4,
+        4,
+        4,
+        6,
+    )
+
+
+def test_a_run_that_stops_by_itself_cools_down_on_all_tiles_and_resumes_alike(network):
+    recipe = Recipe(epochs=20, patience=1, cool_down=True, batch_size=5, tile_keep=0.5)
+    job, widths = (noise(10), noise(4), recipe, FP32), []
+    network.blocks[0].norm1.register_forward_hook(
+        lambda _, __, out: widths.append(out.shape[1]) if out.requires_grad else None
+    )
+    whole, resumed = FineTuning(network, *job).run(), fresh_network()
+    steps = 2 * len(whole.history)
+    assert (steps < 40, widths) == (True, [1 + 2] * (steps - 2) + [1 + 4] * 2)
+    with pytest.raises(StoppedError):
+        FineTuning(fresh_network(), *job, first := Recorder(stop_after=steps - 1)).run()
+    assert FineTuning(resumed, *job, Recorder(first.saved)).run() == whole
+    torch.testing.assert_close(resumed.state_dict(), network.state_dict(), rtol=0, atol=1e-7)
+
+
+def test_with_balanced_classes_the_smaller_one_is_answered_too():
+    def share_of_the_smaller(balance_classes):
+        train, network = noise(40)._replace(labels=np.int64(np.arange(40) < 11)), fresh_network()
+        recipe = Recipe(epochs=1, batch_size=8, learning_rate=1e-6, balance_classes=balance_classes)
+        FineTuning(network, train, noise(4), recipe, FP32).run()
+        return network.logits(noise(200).tiles, FP32).argmax(axis=1).mean()
+
+    assert share_of_the_smaller(False) < 0.3 < share_of_the_smaller(True) < 0.7
