@@ -17,7 +17,7 @@ from veilvit_shared.errors import InputError
 
 HEAD_SECONDS, MAX_HEAD_BYTES = 10, 2**16
 _GRACE_SECONDS = 20
-_MOST_WAITING = 10_000
+_MOST_WAITING, _MOST_BACKLOG = 10_000, 2048
 
 
 class Listener:
@@ -51,6 +51,8 @@ class Listener:
         config = uvicorn.Config(
             app,
             http=protocol,
+            loop="asyncio",  # uvloop would read a handshake's first bytes before TLS has started
+            backlog=min(most // 4, _MOST_BACKLOG),  # all are accepted before any old one is closed
             ws="none",
             log_config=None,
             access_log=False,
