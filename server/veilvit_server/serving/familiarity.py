@@ -15,7 +15,7 @@ from torch.nn import functional
 from veilvit_shared.nn.network import Features, Weights
 
 _PREFIX = "familiarity."
-_SHRINKAGE = 0.5
+_SHRINKAGE = 0.01  # of the mean variance, which is added to each
 _FAMILIAR_SHARE = 0.995
 _DEVIATIONS = 2.576  # within which that share of a normal distribution lies
 _MARGIN = 1.05

@@ -13,7 +13,7 @@ from veilvit_shared.training.closed_form import calibrating_scale
 from veilvit_shared.training.examples import Examples, Indices, class_by_class, pieces
 
 _MOST_IMAGES = 2000
-_FAMILIAR_IMAGES, _FAMILIAR_IMAGES_A_CLASS = 256, 6
+_FAMILIAR_IMAGES, _FAMILIAR_IMAGES_A_CLASS = 512, 6
 
 
 class Calibration(NamedTuple):
