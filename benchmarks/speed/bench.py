@@ -25,11 +25,16 @@ class Bench:
     url: str
     token: str
     training_repeats: int = 1
+    others: Sequence[Path] = ()  # more photos to serve and train on
+    backbones: Sequence[str] = (SMALL, BASE)
+    skipped: Sequence[str] = ()  # models not to serve, such as mosaic-flowers
 
     def owner(self) -> Owner:
         return Owner(self.url, self.token, self.work / "home")
 
-    def start(self, party: str, *arguments: object) -> subprocess.Popen[bytes]:
+    def start(
+        self, party: str, *arguments: object, output: bool = False
+    ) -> subprocess.Popen[bytes]:
         settings = {"SERVER": self.url, "TOKEN": self.token, "HOME": str(self.work / "home")}
         settings["PASSPHRASE"] = "only a benchmark"
         return subprocess.Popen(
@@ -37,7 +42,7 @@ class Bench:
             env=os.environ | {f"VEILVIT_{name}": value for name, value in settings.items()},
             cwd=self.work,
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE if output else subprocess.DEVNULL,
             stderr=subprocess.PIPE,
         )
 
@@ -61,12 +66,19 @@ class Bench:
                     shutil.copy(photo, root / split / folder.name)
         return root
 
-    def model(self, backbone: str, scheme: Scheme) -> str:
-        """The name of a served model. Its speed depends on how well it knows its photos."""
-        name, options = f"{backbone}-{scheme}", Options(backbone=backbone, scheme=scheme)
+    def model(self, backbone: str, scheme: Scheme, photos: Path | None = None) -> str:
+        """The name of a served model, whose faster form is ready. By default it is of flowers."""
+        photos, epochs = photos or self.flowers, None
+        name = f"{backbone.split('_')[1]}-{scheme}-{photos.name}"
+        if backbone == BASE:  # the whole set would take hours on a processor
+            photos, epochs = self.subset(photos, train=20, test=1), 1
         with self.owner() as owner:
-            epochs = 4 if (backbone, scheme) == (BASE, "mosaic") else None  # 9 take too long
-            owner.train(self.flowers, name=name, options=options, epochs=epochs)
+            options = Options(backbone=backbone, scheme=scheme)
+            owner.train(
+                None if owner.home.has(name) else photos, name=name, options=options, epochs=epochs
+            )
+            while owner.status(name).served_info.preparing:
+                time.sleep(1)
         return name
 
 
@@ -89,8 +101,10 @@ def compare(
     )
 
 
-def baseline(*arguments: object, fused: bool = True) -> subprocess.Popen[bytes]:
-    command = [sys.executable, Path(__file__).with_name("plain_timm.py"), *map(str, arguments)]
+def baseline(
+    *arguments: object, fused: bool = True, runtime: str = "timm"
+) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-m", f"benchmarks.speed.plain_{runtime}", *map(str, arguments)]
     environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "TIMM_FUSED_ATTN": f"{fused:d}"}
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, start_new_session=True

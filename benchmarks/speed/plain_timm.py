@@ -1,8 +1,8 @@
 """The baselines: timm behind LitServe, and a timm training loop. Each runs as its own process.
 
-Usage: plain_timm.py serve BACKBONE PORT WORKERS BATCH
-       plain_timm.py train BACKBONE PHOTOS
-       plain_timm.py time BACKBONE serve|train
+Usage: python -m benchmarks.speed.plain_timm serve BACKBONE PORT WORKERS BATCH
+       python -m benchmarks.speed.plain_timm train BACKBONE PHOTOS
+       python -m benchmarks.speed.plain_timm time BACKBONE serve|train
 """
 
 import base64
@@ -64,8 +64,8 @@ class Classifier(litserve.LitAPI):
         return {"logits": output.flatten().tolist()}
 
 
-def serve(backbone: str, port: str, workers: str, batch: str) -> None:
-    api = Classifier(max_batch_size=int(batch), batch_timeout=0.005 * (int(batch) > 1))
+def serve(backbone: str, port: str, workers: str, batch: str, kind: type = Classifier) -> None:
+    api = kind(max_batch_size=int(batch), batch_timeout=0.005 * (int(batch) > 1))
     api.backbone, api.threads = backbone, torch.get_num_threads() // int(workers)
     server = litserve.LitServer(api, devices=1, workers_per_device=int(workers), timeout=False)
     bind = uvicorn.Config.bind_socket

@@ -8,9 +8,9 @@ from benchmarks.speed.bench import SMALL, Bench, baseline, compare, fused_is_fas
 
 def measure(bench: Bench) -> None:
     sets = {
-        "flowers": (bench.flowers, f"{SMALL}-paper"),
+        "flowers": (bench.flowers, f"small-paper-{bench.flowers.name}"),
         "CIFAR-10": (bench.subset(bench.cifar10, train=150, test=100), "cifar10"),
-    }
+    } | {other.name: (other, f"small-paper-{other.name}") for other in bench.others}
     fused = fused_is_faster(SMALL, "train")
     for title, (photos, name) in sets.items():
         ours, theirs = [], []
@@ -20,9 +20,10 @@ def measure(bench: Bench) -> None:
                     owner.delete(name)
                 ours.append(bench.run("owner", "train", photos, "--name", name, "--scheme=paper"))
                 accuracy = owner.evaluate(name, photos).accuracy
-                serving = owner.status(name).versions[-1].serving
+                while owner.status(name).served_info.preparing:  # it would slow the baseline
+                    time.sleep(1)
             started = time.time()
             plain = json.loads(baseline("train", SMALL, photos, fused=fused).communicate()[0])
             theirs.append(plain["ended"] - started)
-            print(f"{title}: accuracy {accuracy:.3f} ({serving}) against {plain['accuracy']:.3f}")
+            print(f"{title}: accuracy {accuracy:.3f} against {plain['accuracy']:.3f}")
         compare(f"Training on {title}, paper", "s", ours, theirs, invert=True)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from prometheus_client import Counter
 
 from veilvit_server.serving.loaded_models import LoadedModels
 from veilvit_server.serving.runner import Runner
@@ -23,6 +24,7 @@ from veilvit_shared.errors import BusyError
 from veilvit_shared.nn.hardware import choose_hardware
 from veilvit_shared.protocol.inference import Outputs
 
+_SECONDS = Counter("veilvit_network_seconds", "Time spent running models, summed over the lanes")
 _PACE_WEIGHT = 0.2  # of the latest batch, in the running mean
 
 
@@ -136,7 +138,9 @@ class Engine:
 
 def _answer(batch: list[_Image], alone: bool) -> None:
     try:
-        outputs = batch[0][0].runner(np.stack([query.tiles[row] for query, row in batch]), alone)
+        tiles, started = np.stack([query.tiles[row] for query, row in batch]), time.monotonic()
+        outputs = batch[0][0].runner(tiles, alone)
+        _SECONDS.inc(time.monotonic() - started)
     except Exception as error:
         for query, _ in batch:
             with suppress(InvalidStateError):
