@@ -15,7 +15,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from skimage import data
 
-from parties import TINY, Party, gateway, wiretap, write_photos
+from parties import COLOURS, TINY, Party, gateway, wiretap, write_photos
 from veilvit_client import Prediction
 from veilvit_owner import Options, Reporter
 from veilvit_owner.audit import jigsaw, run
@@ -107,11 +107,15 @@ def test_the_page_is_of_no_use_without_the_token(ui):
 
 
 @needs_chromium
-def test_a_folder_is_counted_and_its_answers_outlast_a_reload(ui, folder, tmp_path):
-    write_photos(ward := tmp_path / "ward", 3, seed=5, classes=CLASSES)
+def test_a_folder_is_counted_and_its_answers_outlast_a_reload(invitation, tmp_path):
+    invitation.save(tmp_path / "invitation")
+    write_photos(ward := tmp_path / "ward", 2, seed=5)
     (ward / "notes.txt").write_text("not a photo")
     Image.fromarray(data.astronaut()).save(ward / "stranger.png")
-    with opened(ui[0]) as page:
+    with (
+        gateway(tmp_path, "ui", "--invite=invitation", "--no-browser") as link,
+        opened("/#".join(link)) as page,
+    ):
         expect(page.locator("#drop")).to_be_visible()
         page.set_input_files("#folder", ward)
         expect(page.locator("#count")).to_have_text(
@@ -120,7 +124,7 @@ def test_a_folder_is_counted_and_its_answers_outlast_a_reload(ui, folder, tmp_pa
         assert "#" not in page.url
         page.reload()
         expect(page.locator("#count")).to_have_text("7 of 7 answered")
-        expect(page.locator("#about")).to_contain_text("odd")
+        expect(page.locator("#about")).to_contain_text("served")
         expect(page.locator("article:has(.unfamiliar:visible) h2")).to_have_text(
             ["ward/stranger.png"]
         )
@@ -128,9 +132,7 @@ def test_a_folder_is_counted_and_its_answers_outlast_a_reload(ui, folder, tmp_pa
             page.click("#save")
         rows = list(csv.DictReader(io.StringIO(download.value.path().read_text("utf-8-sig"))))
     labels = sorted((row["label"], row["familiar"]) for row in rows)
-    assert (
-        labels == [("", "unfamiliar")] + [("'=1+1", "familiar")] * 3 + [("<b>bold", "familiar")] * 3
-    )
+    assert labels == [("", "unfamiliar"), *sorted(2 * [(name, "familiar") for name in COLOURS])]
 
 
 @needs_chromium

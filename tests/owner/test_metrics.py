@@ -38,7 +38,7 @@ def test_the_figures_are_scikit_learns_and_their_intervals_hold_the_truth():
         < 0.02
         < figures(labels, confidences**0.3, list("abc")).calibration_error.low
     )
-    samples = [figures(*answers(random, 60), list("abc")) for _ in range(60)]
+    samples = [figures(*answers(random, 60), list("abc")) for _ in range(200)]
     for name in ("accuracy", "balanced_accuracy", "auc"):
         held = [
             getattr(s, name).low <= getattr(true, name).value <= getattr(s, name).high

@@ -184,7 +184,10 @@ def test_an_authority_that_newer_pythons_refuse_is_named_as_the_cause(
 ):
     plain = "openssl req -x509 -key ca-key.pem -out ca.pem -subj /CN=veilvit-authority"
     subprocess.run(plain.split(), cwd=certificates, check=True)
-    with nginx(server, certificates) as owner, pytest.raises(UnreachableError, match=r"Python 3\.13"):
+    with (
+        nginx(server, certificates) as owner,
+        pytest.raises(UnreachableError, match=r"Python 3\.13"),
+    ):
         owner.models()
 
 

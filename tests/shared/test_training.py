@@ -250,11 +250,13 @@ def test_a_run_that_stops_by_itself_cools_down_on_all_tiles_and_resumes_alike(ne
     torch.testing.assert_close(resumed.state_dict(), network.state_dict(), rtol=0, atol=1e-7)
 
 
-def test_with_balanced_classes_the_smaller_one_is_answered_too():
-    def share_of_the_smaller(balance_classes):
+@pytest.mark.parametrize("head_start", ["zero", "fitted"])
+def test_with_balanced_classes_the_larger_one_is_not_favoured(head_start):
+    def belief_in_the_smaller(balance_classes):
         train, network = noise(40)._replace(labels=np.int64(np.arange(40) < 11)), fresh_network()
-        recipe = Recipe(epochs=1, batch_size=8, learning_rate=1e-6, balance_classes=balance_classes)
+        rates = {"learning_rate": 1e-7, "head_learning_rate": 2e-3, "head_start": head_start}
+        recipe = Recipe(epochs=4, batch_size=10, balance_classes=balance_classes, **rates)
         FineTuning(network, train, noise(4), recipe, FP32).run()
-        return network.logits(noise(200).tiles, FP32).argmax(axis=1).mean()
+        return torch.tensor(network.logits(noise(50).tiles, FP32)).softmax(dim=1)[:, 1].mean()
 
-    assert share_of_the_smaller(False) < 0.3 < share_of_the_smaller(True) < 0.7
+    assert belief_in_the_smaller(False) < 0.38 < belief_in_the_smaller(True) < 0.62

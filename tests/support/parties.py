@@ -164,7 +164,8 @@ def gateway(folder, *arguments):
     with stopping(Party("client", folder).start(*arguments, "--json")) as process:
         announced = json.loads(process.stdout.readline() or process.stderr.read())
         yield announced["url"], announced["token"]
-    assert process.communicate() == ("", "")
+    rest = process.communicate()
+    assert rest == ("", ""), rest
 
 
 def put(http, path, content):

@@ -2,6 +2,7 @@
 
 import html
 import json
+import logging
 import os
 import re
 import secrets
@@ -60,6 +61,7 @@ def run_gateway(client: Client, place: Place, *, as_json: bool, browser: bool = 
         print("What follows the # is the token. Programs send it as a bearer token.", flush=True)
         if not local:
             segno.make(link).terminal(compact=True)
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the caller is told instead
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory() as folder:
         if browser:
