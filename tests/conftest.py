@@ -1,3 +1,4 @@
+import importlib
 import os
 import random
 import signal
@@ -23,6 +24,12 @@ torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # Its first import writes a file, which two test processes would race for.
+    if not (Path.home() / ".art" / "config.json").exists():
+        importlib.import_module("art")
 
 
 def pytest_addoption(parser):
