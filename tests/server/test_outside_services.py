@@ -23,9 +23,16 @@ from veilvit_owner.workflow.pretrained import find_backbone
 from veilvit_server.settings import Settings
 from veilvit_server.store import bucket
 from veilvit_server.store.database import Database
+from veilvit_server.store.files import Files
 from veilvit_server.store.storage import BucketError
 from veilvit_server.worker import trainer
-from veilvit_shared.errors import InputError, TooLargeError, TrainingError, UnreachableError
+from veilvit_shared.errors import (
+    BusyError,
+    InputError,
+    TooLargeError,
+    TrainingError,
+    UnreachableError,
+)
 from veilvit_shared.nn import hardware
 from veilvit_shared.protocol import connection
 
@@ -81,6 +88,9 @@ def test_a_missing_bucket_is_no_missing_file_and_stops_a_start(s3, monkeypatch, 
             use()
     with pytest.raises(FileNotFoundError):
         next(bucket.Bucket(tmp_path, "s3://veilvit/files").read("a"))
+    settings = Settings(data=tmp_path, files_url="s3://absent/files")
+    with pytest.raises(BusyError, match="its storage"):  # as for readiness
+        Files(Database(settings), settings).check()
     line = Party("server", tmp_path, files_url="s3://absent/files").error("serve", "--port=0")
     assert "bucket does not exist" in line
 

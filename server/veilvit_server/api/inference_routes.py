@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from veilvit_server.api.dependencies import Name
 from veilvit_server.api.monitoring import IMAGES
 from veilvit_server.serving.loaded_models import Servable
-from veilvit_server.store.files import Files, missing_files
+from veilvit_server.store.files import Files
 from veilvit_server.store.owners import note_use, use_is_noted
 from veilvit_server.store.tables import Model, Version
 from veilvit_server.store.versions import network_of, no_model, no_version, not_trained, versions_of
@@ -96,9 +96,7 @@ def ready(request: Request) -> dict[str, bool]:
     files: Files = request.app.state.files
     with files.database.reading() as session:
         session.execute(text("SELECT 1"))
-    files.storage.check()
-    if files.all_missing:
-        raise missing_files(len(files.missing))
+    files.check()
     return {"ready": True}
 
 

@@ -1,5 +1,6 @@
 """The models in memory. Past a budget, the one that was used longest ago goes."""
 
+import logging
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,7 @@ from veilvit_shared.nn.network import Weights
 from veilvit_shared.protocol.messages import NetworkSpec, Serving
 
 _LOADS_AT_A_TIME = 8  # most of them wait for the storage, and must not hold up the others
+_log = logging.getLogger("veilvit.server")
 
 
 class Servable(NamedTuple):
@@ -64,6 +66,7 @@ class LoadedModels:
         with self._lock:
             if loaded := self._loaded.get(model.file):
                 self._loaded.move_to_end(model.file)
+                # A query may still name the plain form, having looked just before the change.
                 if model.serving in (
                     loaded.model.serving,
                     Serving(set_size=model.serving.set_size),
@@ -103,6 +106,9 @@ class LoadedModels:
                 with self._lock:
                     self._loaded[model.file] = _Loaded(model, runner, size)
             return runner
+        except Exception as error:  # no query hears of it while an earlier form answers
+            _log.warning("Can't load a version: %s", error)
+            raise
         finally:
             with self._lock:
                 del self._loading[model]

@@ -1,6 +1,7 @@
 """Keeping the stored files and the database in step, whenever a process may be killed."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from sqlalchemy.orm import Session
 from veilvit_server.settings import MIB, Settings
 from veilvit_server.store.bucket import Bucket
 from veilvit_server.store.database import Database
-from veilvit_server.store.storage import Folder, Storage
+from veilvit_server.store.storage import BucketError, Folder, Storage
 from veilvit_server.store.tables import File, Model
 from veilvit_shared.errors import (
     BusyError,
@@ -26,6 +27,7 @@ from veilvit_shared.errors import (
 
 FROM_A_BACKUP = "backup"  # the source of a file whose model is yet to be restored
 _RESERVED_SECONDS = 90
+_CHECK_SECONDS = 5
 _FILES_AT_A_TIME = 500
 _DISCARDED = "discarded"
 _log = logging.getLogger("veilvit.server")
@@ -37,6 +39,24 @@ class Files:
         self._quota = settings.owner_storage_mb * MIB
         self.missing: set[str] = set()  # as of the last `reconcile`
         self.all_missing = False
+        self._checking, self._checked, self._reachable = threading.Lock(), -math.inf, True
+
+    def check(self) -> None:
+        """That the storage is usable. Anyone may ask, so it is tried only now and then."""
+        if time.monotonic() > self._checked + _CHECK_SECONDS and self._checking.acquire(False):
+            try:
+                self.storage.check()
+                self._reachable = True
+            except (BucketError, OSError) as error:
+                _log.error("%s", error)
+                self._reachable = False
+            finally:
+                self._checked = time.monotonic()
+                self._checking.release()
+        if not self._reachable:
+            raise BusyError("The server can't use its storage.", "Try again shortly.")
+        if self.all_missing:
+            raise missing_files(len(self.missing))
 
     @contextmanager
     def reserved(
