@@ -39,8 +39,8 @@ def stop_with_parent() -> None:
 def _keep_running(data: Path, stopping: threading.Event) -> None:
     command = [sys.executable, "-m", "veilvit_server", "worker", f"--data={data}", "--supervised"]
     while not stopping.is_set():
-        # Its own session keeps Ctrl-C from reaching it twice.
-        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as trainer:
+        # Its own group keeps Ctrl-C from it. In a session of its own, Linux would ignore its nice.
+        with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as trainer:
             while trainer.poll() is None and not stopping.wait(0.5):
                 pass
             trainer.terminate()
