@@ -80,7 +80,7 @@ def test_an_unreadable_photo_costs_only_its_own_line(client, photos):
     result = client.run(*arguments, "--json")
     bad, good = map(json.loads, result.stdout.splitlines())
     assert (result.returncode, set(bad)) == (1, {"file", "error"})
-    assert set(good) == {"file", "label", "confidence", "top", "version"}
+    assert set(good) == {"file", "label", "confidence", "top", "version", "familiar"}
     assert client.run(*arguments).stdout.startswith(r"bad\x1b[2J.jpg")
 
 
