@@ -1,7 +1,7 @@
 """How good a model's answers are, each figure with its 95% interval."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,7 +54,8 @@ def figures(
     return Figures(
         accuracy=Measured.of(int(np.sum(answers == labels)), len(labels)),
         balanced_accuracy=_mean([each.recall for each in by_class.values() if each.recall]),
-        auc=_mean(aucs) if aucs else None,
+        # The classes' AUCs rest on the same photos, so their errors don't cancel.
+        auc=Measured(*np.mean(list(map(astuple, aucs)), axis=0).tolist()) if aucs else None,
         calibration_error=_calibration_error(confidences.max(axis=1), answers == labels),
         by_class=dict(sorted(by_class.items())),
     )
