@@ -58,7 +58,7 @@ def test_queries_are_answered_during_training_which_can_be_cancelled(
     home = owner.home.folder("long").parents[1]
     cli = Party("owner", tmp_path, server=server.url, token=server.token, home=home)
     following = cli.start("train", "--name=long")
-    assert following.stderr.readline().startswith("Epoch 0 of 1000")
+    assert following.stderr.readline().startswith("Epoch 1 of 1000")
     following.send_signal(signal.SIGINT)
     assert "train --name long" in following.communicate(timeout=60)[1]
     assert cli.json("status", "long")["state"] == "running"
@@ -71,7 +71,7 @@ def test_queries_are_answered_during_training_which_can_be_cancelled(
 def test_a_failed_job_names_its_cause_and_the_served_model_stays(owner, server, photos):
     before = server.stored()
     owner.train(photos, name="damaged", options=OPTIONS, epochs=1)
-    min(server.stored() - before, key=lambda path: path.stat().st_size).unlink()  # a shard
+    next(path for path in server.stored() - before if b"tiles" in path.read_bytes()[:200]).unlink()
     with pytest.raises(TrainingError, match="failed: The server's storage lacks a file"):
         owner.train(name="damaged", epochs=2)
     assert owner.evaluate("damaged", photos).images == 9

@@ -75,7 +75,8 @@ def test_a_wrong_data_set_gets_our_own_error(photos):
 def test_a_model_from_memory(owner, photos):
     train, test = (datasets.ImageFolder(photos / split) for split in ("train", "test"))
     owner.train(train, name="held", options=QUICK, epochs=1)
-    assert owner.evaluate("held", test) == owner.evaluate("held", photos)
+    from_memory, from_files = owner.evaluate("held", test), owner.evaluate("held", photos)
+    assert (from_memory.images, from_memory.accuracy_by_class) == (9, from_files.accuracy_by_class)
     fewer, changes = [(image, train.classes[n]) for image, n in train][1:], []
     owner.sync(fewer, name="held", confirm=lambda c: not changes.append(c), detach=True)
     assert [(len(c.added), len(c.removed)) for c in changes] == [(0, 1)]

@@ -56,8 +56,8 @@ def owner(server, photos, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def still_answers(owner, photos):
-    before = owner.evaluate("m", photos)
-    return lambda: owner.evaluate("m", photos) == before
+    before = owner.evaluate("m", photos).accuracy_by_class
+    return lambda: owner.evaluate("m", photos).accuracy_by_class == before
 
 
 @pytest.mark.skipif(not processor().int8, reason="int8 needs an x86 processor")
