@@ -266,17 +266,21 @@ class Owner(AbstractContextManager["Owner"]):
         self, name: str, photos: Photos | None = None, versions: Iterable[int] | None = None
     ) -> list[Evaluation]:
         """`evaluate` for each of `versions`, by default all that are kept."""
-        tested, _, uploaded = photos_to_test(owned := self._owned(name), photos)
+        tested = photos_to_test(owned := self._owned(name), photos)
         (model, keys), results = owned.current(), list[Evaluation]()
         chosen = [model.version(each) for each in versions] if versions else model.versions
         for version in chosen or [model.version()]:
-            if unknown := set(keys.classes[version.classes :]) & {photo.label for photo in tested}:
+            if unknown := set(keys.classes[version.classes :]) & {
+                photo.label for photo in tested.photos
+            }:
                 self._reporter.warn(
                     f"Version {version.number} came before class {min(unknown)!r}, "
                     "so it gets those photos wrong."
                 )
             with self._client(name, keys, version.number) as client:
-                results.append(answer(client, tested, self._reporter, uploaded).evaluation)
+                results.append(
+                    answer(client, tested.photos, self._reporter, tested.uploaded).evaluation
+                )
         return results
 
     def report(

@@ -13,7 +13,6 @@ from veilvit_client import Client
 from veilvit_owner.audit.run import Audit, audit_listed
 from veilvit_owner.data.datasets import Photos
 from veilvit_owner.data.photo_files import photo_bytes
-from veilvit_owner.keystore.plan import parse_path
 from veilvit_owner.keystore.records import Keys
 from veilvit_owner.options import Options
 from veilvit_owner.reports.audit_report import audit_section
@@ -49,8 +48,7 @@ def write_report(
     with new_private_file(out, replace=True) as draft:
         answers, audit = answer(client, tested.photos, reporter, tested.uploaded), None
         if with_audit:
-            splits = owned.read(parse_path(plan.source) if source is None else source).splits
-            attacked = splits.get("train", tested.photos)
+            attacked = tested.dataset.splits.get("train", tested.photos)
             audit = audit_listed(attacked, Options.of(keys, plan), keys.cipher.tiling, reporter)
         draft.write_text(_page(model, version, keys, tested, answers, audit), "utf-8")
 

@@ -9,7 +9,7 @@ import numpy as np
 from veilvit_client import Client, Prediction
 from veilvit_owner.data.datasets import Photos, readable
 from veilvit_owner.data.duplicates import survey
-from veilvit_owner.data.listing import Labelled
+from veilvit_owner.data.listing import Dataset, Labelled
 from veilvit_owner.data.near_duplicates import find_near_duplicates
 from veilvit_owner.data.photo_files import photo_bytes
 from veilvit_owner.keystore.home import Home
@@ -49,6 +49,7 @@ class Answers(NamedTuple):
 
 
 class Tested(NamedTuple):
+    dataset: Dataset  # photos from memory last only as long as this
     photos: list[Labelled]
     are_validation: bool = False  # the model's own
     uploaded: int = 0
@@ -71,13 +72,13 @@ def photos_to_test(owned: OwnedModel, source: Photos | None) -> Tested:
             f"There is no test split, so the {len(photos)} validation photos are used. They also "
             "chose the epoch and set the confidence, so expect less on new ones."
         )
-        return Tested(photos, True, len(photos))
+        return Tested(dataset, photos, True, len(photos))
     if uploaded := count_uploaded(photos, owned.home, owned.name):
         owned.reporter.warn(
             f"{uploaded} of these {len(photos)} photos were uploaded for training or "
             "validation, or are copies of such photos, so expect less on new ones."
         )
-    return Tested(photos, False, uploaded)
+    return Tested(dataset, photos, False, uploaded)
 
 
 def check_classes(photos: list[Labelled], classes: list[str]) -> None:
