@@ -49,7 +49,8 @@ def scores(data, shape):
     ("reply", "cause"),
     [
         ({"body": b"<html>"}, "Invalid JSON"),
-        ({"body": scores([float("nan"), 1], [1, 2])}, "not finite"),
+        ({"body": scores([float("nan"), 1], [1, 2])}, "array of numbers"),
+        ({"body": scores([7, 1], [1, 2]).replace(b"7", b"1e999")}, "not finite"),
         ({"body": scores([1], [1, 1])}, "shape"),
         ({"body": scores([1, 2, 3, 4], [2, 2])}, "shape"),
         ({"body": b"", "endless": True}, "larger than"),

@@ -19,7 +19,7 @@ MAX_QUERY_BYTES = 32 * 2**20
 MAX_JSON_BYTES = 8 * 2**20
 # Parsed, JSON takes many times its size, so a tensor's numbers are cut out and read in pieces.
 _MAX_HEAD_BYTES = _PIECE_BYTES = 2**16
-_DATA = re.compile(rb'"data"\s*:\s*(\[[-+.eE0-9,\s\[\]]*\])')
+_DATA = re.compile(rb'"data"\s*:\s*(\[[-+.eE0-9,\s\[\]]*\])(?=\s*(?:}|,\s*"))')
 Outputs = dict[str, NDArray[np.float32]]  # by name, each with a row for every image
 _DTYPES: dict[str, np.dtype[Any]] = {"UINT8": np.dtype("u1"), "FP32": np.dtype("<f4")}
 
