@@ -107,7 +107,8 @@ def create_app(client: Client, token: str) -> FastAPI:
 
     @app.get("/", include_in_schema=False)
     async def page() -> HTMLResponse:
-        text, nonce = resources.read_text(__package__, "page.html"), secrets.token_hex(16)
+        text = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+        nonce = secrets.token_hex(16)
         headers = {"Content-Security-Policy": _POLICY.format(nonce), "Cache-Control": "no-store"}
         return HTMLResponse(text.replace("NONCE", nonce), headers=headers)
 
