@@ -94,13 +94,13 @@ class FineTuning:
         model: nn.Module = _Classifier(self.network)
         if self.group.world_size > 1:
             model = DistributedDataParallel(model)
-        self._backward = self._backward_pass(model)
+        backward = self._backward_pass(model)
         started, first_step = time.monotonic(), self._step
         while (epoch := self._step // self._batches + 1) <= self._last_epoch:
             random = np.random.default_rng([self.recipe.seed, 0, epoch])
             batches = np.array_split(random.permutation(len(self._labels)), self._batches)
             for images in batches[self._step % self._batches :]:
-                self._learn(model, images, epoch)
+                self._learn(model, backward, images, epoch)
                 if self._step % self._batches == 0:
                     self._validate(self._optimiser.averaged, epoch)
                 pace = (time.monotonic() - started) / (self._step - first_step)
@@ -114,7 +114,9 @@ class FineTuning:
     def _steps(self) -> int:
         return self._last_epoch * self._batches
 
-    def _learn(self, model: nn.Module, images: Indices, epoch: int) -> None:
+    def _learn(
+        self, model: nn.Module, backward: Callable[..., Tensor], images: Indices, epoch: int
+    ) -> None:
         """One step of the optimiser."""
         random, group = np.random.default_rng([self.recipe.seed, 2, self._step]), self.group
         cooling = self.recipe.cool_down and epoch == self._last_epoch
@@ -131,7 +133,7 @@ class FineTuning:
                 some = [] if places is None else [places[part]]
                 tiles = tiles_at(self.train.tiles[images[part]], *some)
                 given = (weight, self.train.labels[images[part]], gains[part], tiles, *some)
-                loss = self._backward(*map(torch.tensor, given))
+                loss = backward(*map(torch.tensor, given))
             total += loss / group.world_size
         mean_loss, stop = group.all_reduce(total.item(), self.callback.should_stop())
         if stop:
