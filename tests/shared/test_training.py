@@ -260,3 +260,13 @@ def test_with_balanced_classes_the_larger_one_is_not_favoured(head_start):
         return torch.tensor(network.logits(noise(50).tiles, FP32)).softmax(dim=1)[:, 1].mean()
 
     assert belief_in_the_smaller(False) < 0.38 < belief_in_the_smaller(True) < 0.62
+
+
+def test_a_very_rare_class_does_not_win_the_photos_of_a_common_one(network):
+    examples = dark_and_light(200)
+    chosen = [*range(0, 200, 2), 1]
+    train = Examples(examples.tiles[chosen], examples.labels[chosen])
+    rates = {"learning_rate": 1e-7, "head_learning_rate": 5e-3, "frozen_blocks": 11}
+    recipe = Recipe(epochs=8, batch_size=16, label_smoothing=0.1, balance_classes=True, **rates)
+    progress = FineTuning(network, train, dark_and_light(20), recipe, FP32).run()
+    assert progress.history[-1].validation_accuracy == 1

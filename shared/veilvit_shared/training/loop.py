@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import torch
@@ -74,6 +73,7 @@ class FineTuning:
         self._batches = math.ceil(len(self._labels) / self.recipe.batch_size)
         self._optimiser = Optimiser(self.network, self.recipe, self.recipe.epochs * self._batches)
         counts = torch.bincount(self._labels, minlength=self.network.spec.classes).clamp(min=1)
+        self._classes = torch.arange(len(counts), device=self.hardware.device)
         # With these added to its logits, a network need not learn which classes are common.
         self._log_prior = (counts / counts.max()).log() * self.recipe.balance_classes
         # A larger batch is taken in pieces, so that no recipe can ask for unbounded memory.
@@ -160,11 +160,13 @@ class FineTuning:
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """For logits of (images, tokens, classes), summed over the images."""
         smoothing, logits = self.recipe.label_smoothing, logits + self._log_prior
-        cross_entropy = partial(functional.cross_entropy, label_smoothing=smoothing)
-        loss = cross_entropy(logits.mean(dim=1), labels)
+        # Smoothed towards the prior: towards equal shares, a rare class would win every photo.
+        wanted = (1 - smoothing) * (labels[:, None] == self._classes)
+        wanted = wanted + smoothing * self._log_prior.softmax(dim=0)
+        loss = functional.cross_entropy(logits.mean(dim=1), wanted)
         if self.recipe.tile_loss:  # so that a few telling tiles can't carry all the others
-            each = labels[:, None].expand(-1, logits.shape[1])
-            loss = loss + self.recipe.tile_loss * cross_entropy(logits.mT, each)
+            each = wanted[..., None].expand_as(logits.mT)
+            loss = loss + self.recipe.tile_loss * functional.cross_entropy(logits.mT, each)
         return loss * len(labels)
 
     @torch.no_grad()
