@@ -21,7 +21,7 @@ from veilvit_shared.training.loop import Callback
 
 OUTAGES = (OperationalError, BucketError)
 WITHDRAWN = (LeaseLostError, NotFoundError, RevisionError)
-_TURN_FOR_A_START = 4  # a turn lasts so many times as long as it took to reach its first step
+_TURN_FOR_A_START = 4  # a turn lasts so many times as long as it took to fetch its files
 _log = logging.getLogger("veilvit.trainer")
 
 
@@ -53,15 +53,14 @@ class JobCallback(Callback):
         self._heartbeat.join()
 
     def on_step(self, progress: Progress) -> None:
-        if self._progress is None:
-            start = (now := time.monotonic()) - self._started
-            self._turn_ends = now + max(self._settings.turn_seconds, _TURN_FOR_A_START * start)
         self._progress = progress
 
     def should_stop(self) -> bool:
         return self._ended.is_set()
 
     def load_checkpoint(self) -> Weights | None:
+        start = (now := time.monotonic()) - self._started  # which every turn must repeat
+        self._turn_ends = now + max(self._settings.turn_seconds, _TURN_FOR_A_START * start)
         file = self._lease.checkpoint_file
         return load_weights(self._storage, file) if file else None
 
