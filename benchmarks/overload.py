@@ -86,6 +86,8 @@ def main() -> None:
         add = [sys.executable, "-m", "veilvit_server", "add-owner", "second", f"--data={data}"]
         tokens = (token, subprocess.check_output(add, text=True).strip())
         write_samples(photos := Path(folder, "photos"))
+        for extra in photos.glob("train/*/*-1?.png"):  # ten a class will do
+            extra.unlink()
         busy, polite = owners = [Owner(url, each, Path(folder, each[-8:])) for each in tokens]
         for owner in owners:
             owner.train(photos, name="m", options=Options(scheme="paper"), epochs=1)
