@@ -52,21 +52,24 @@ def run_gateway(client: Client, place: Place, *, as_json: bool, browser: bool = 
     url = listener.url(socket.gethostname() if place.host in ("0.0.0.0", "::", "") else None)
     url = str(checked_url(place.url)).rstrip("/") if place.url else url
     link = f"{url}/#{token}"  # a browser sends no fragment
-    if as_json:
-        print(json.dumps({"url": url, "token": token}), flush=True)
-    elif given and not os.isatty(1):  # this may well be a log
-        print(f"The page is at {url}. It asks for the token in {_TOKEN_VARIABLE}.", flush=True)
-    else:
-        print(f"The page is at {link} until you press Ctrl-C.")
-        print("What follows the # is the token. Programs send it as a bearer token.", flush=True)
-        if not local:
-            segno.make(link).terminal(compact=True)
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the caller is told instead
+    app = create_app(client, token)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory() as folder:
+        if as_json:
+            print(json.dumps({"url": url, "token": token}), flush=True)
+        elif given and not os.isatty(1):  # this may well be a log
+            print(f"The page is at {url}. It asks for the token in {_TOKEN_VARIABLE}.", flush=True)
+        else:
+            print(f"The page is at {link} until you press Ctrl-C.")
+            print(
+                "What follows the # is the token. Programs send it as a bearer token.", flush=True
+            )
+            if not local:
+                segno.make(link).terminal(compact=True)
         if browser:
             _open(link, Path(folder, "veilvit.html"))
-        listener.run(create_app(client, token))
+        listener.run(app)
 
 
 def _open(link: str, private_file: Path) -> None:
