@@ -5,15 +5,22 @@ Everything is written by the released code itself, so no fixture can drift from 
 
 import importlib
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from holdings import assert_holds
 from parties import ROOT, TINY, Party, Server, wait_for, write_photos
 from release import Release
 from veilvit_client import Client
 from veilvit_owner import Options, Owner
+from veilvit_server.serving.runner import Runner
+from veilvit_shared.nn.hardware import processor
+from veilvit_shared.protocol.messages import Serving
 
 MODELS = {
     # On photos this easy, the default recipe may train only the head, which has no watermark.
@@ -30,7 +37,8 @@ def stored(photos, tmp_path_factory):
     """A folder that the release filled, with today's server running on its data."""
     folder, release = tmp_path_factory.mktemp("stored"), Release(tmp_path_factory.mktemp("code"))
     shutil.copytree(photos, folder / "photos")
-    server = Server(folder, checkpoint_seconds=0)
+    # In fp32, so that answers can be compared closely. int8 has a test of its own.
+    server = Server(folder, checkpoint_seconds=0, precision="fp32")
     todays_environment = dict(server.party.environment)
     release.adopt(server.party)
     with server.start():
@@ -69,7 +77,7 @@ def predict(client, name):
 def assert_same(answers, expected):
     assert [answer["label"] for answer in answers] == [answer["label"] for answer in expected]
     confidences = [answer["confidence"] for answer in expected]
-    assert [answer["confidence"] for answer in answers] == pytest.approx(confidences, abs=0.02)
+    assert [answer["confidence"] for answer in answers] == pytest.approx(confidences, abs=0.001)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -87,6 +95,35 @@ def test_a_photo_is_sent_as_the_release_sent_it(stored, name):
         client.json("encrypt", f"--invite={name}.invite", "photos", f"--out={name}-{number}")
     now, then = ((stored.folder / f"{name}-{number}").read_bytes() for number in (0, 1))
     assert now == then
+
+
+QUANTISE = """
+import sys, numpy as np
+from safetensors.torch import load_file, save_file
+from veilvit_shared.architectures import build_network
+from veilvit_shared.examples import Examples
+from veilvit_shared.messages import NetworkSpec
+from veilvit_shared.quantising import quantise
+network = build_network(NetworkSpec.model_validate_json(sys.argv[1]), load_file("weights"))
+tiles = np.load("tiles.npy")
+save_file(quantise(network, Examples(tiles, np.arange(len(tiles)) % 2)), "int8")
+"""
+
+
+@pytest.mark.skipif(not processor().int8, reason="int8 needs an x86 processor")
+def test_the_releases_int8_layers_run_in_todays_runtime(stored, tmp_path):
+    spec = stored.owner.status("paper").network
+    stored.owner.download("paper", tmp_path / "weights", version=1)
+    with Client(stored.folder / "paper.invite") as client:
+        tiles = np.stack([client.encrypt(p) for p in stored.folder.glob("photos/test/*/*")])
+        exact = client.logits(tiles)
+    np.save(tmp_path / "tiles.npy", tiles)
+    environment = stored.release.party("owner", tmp_path).environment
+    command = [sys.executable, "-c", QUANTISE, spec.model_dump_json()]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    files = (load_file(tmp_path / name) for name in ("weights", "int8"))
+    rounded = Runner(spec, *files, Serving(precision="int8"), processor())(tiles)["logits"]
+    assert 1e-4 < (rounded - exact).std() < 0.1 * exact.std()
 
 
 def test_a_job_that_the_release_began_resumes(stored):
