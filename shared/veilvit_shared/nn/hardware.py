@@ -17,7 +17,6 @@ class Hardware:
     device: torch.device
     bf16: bool
     int8: bool = False  # whether answers may use it
-    exact: bool = False  # fp32 was asked for, so answers take no short cut
 
     @property
     def is_gpu(self) -> bool:
@@ -43,7 +42,7 @@ def choose_hardware(precision: Precision = "auto") -> Hardware:
         on_gpu = False
     device = torch.device("cuda" if on_gpu else "cpu")
     if precision != "auto":
-        return Hardware(device, precision == "bf16", exact=precision == "fp32")
+        return Hardware(device, precision == "bf16")
     if on_gpu:
         return Hardware(device, torch.cuda.is_bf16_supported(including_emulation=False))
     return processor()
