@@ -16,6 +16,12 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from veilvit_shared.errors import InputError
 
 HEAD_SECONDS, MAX_HEAD_BYTES = 10, 2**16
+# For FastAPI. Its two pages of docs load scripts from other sites.
+NO_OUTSIDE_CONTACT: dict[str, Any] = {
+    "docs_url": None,
+    "redoc_url": None,
+    "telemetry": {"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+}
 _GRACE_SECONDS = 20
 _MOST_WAITING, _MOST_BACKLOG = 10_000, 2048
 

@@ -22,6 +22,7 @@ from starlette.requests import ClientDisconnect
 from veilvit_client.client import Client, Prediction
 from veilvit_client.output import csv_header, csv_line
 from veilvit_shared import errors
+from veilvit_shared.listening import NO_OUTSIDE_CONTACT
 from veilvit_shared.photos.finding import is_clutter, is_photo
 from veilvit_shared.photos.pictures import data_url
 from veilvit_shared.photos.reading import read_for
@@ -51,11 +52,7 @@ _Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer
 
 def create_app(client: Client, token: str) -> FastAPI:
     app = FastAPI(
-        title="veilvit gateway",
-        version=metadata.version("veilvit"),
-        docs_url=None,  # these two pages load scripts from other sites
-        redoc_url=None,
-        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        title="veilvit gateway", version=metadata.version("veilvit"), **NO_OUTSIDE_CONTACT
     )
     load, invitation = _Load(), client.invitation
     page_top = min(_PAGE_TOP, len(invitation.classes))

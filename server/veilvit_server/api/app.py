@@ -11,16 +11,12 @@ from veilvit_server.serving.engine import Engine
 from veilvit_server.settings import Settings
 from veilvit_server.store.database import Database
 from veilvit_server.store.files import Files
+from veilvit_shared.listening import NO_OUTSIDE_CONTACT
 
 
 def create_app(settings: Settings, database: Database) -> FastAPI:
     app = FastAPI(
-        title="veilvit",
-        version=version("veilvit"),
-        docs_url=None,  # these two pages load scripts from other sites
-        redoc_url=None,
-        redirect_slashes=False,
-        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        title="veilvit", version=version("veilvit"), redirect_slashes=False, **NO_OUTSIDE_CONTACT
     )
     app.state.settings = settings
     app.state.files = Files(database, settings)
