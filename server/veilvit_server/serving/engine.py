@@ -117,9 +117,7 @@ class Engine:
             alone = not (self._waiting or self._running)
             self._running, self._turn = self._running + 1, queue.used
             queue.used += len(batch) * queue.pace
-        started = time.monotonic()
-        _answer(batch, alone)
-        pace = (time.monotonic() - started) / len(batch) / (1 if alone else self._lanes)
+        pace = _answer(batch, alone) / len(batch) / (1 if alone else self._lanes)
         with self._changed:
             self._running -= 1
             queue.pace += (_PACE_WEIGHT if queue.pace else 1) * (pace - queue.pace)
@@ -136,19 +134,21 @@ class Engine:
         return batch
 
 
-def _answer(batch: list[_Image], alone: bool) -> None:
+def _answer(batch: list[_Image], alone: bool) -> float:
+    """It gives the seconds that the model took."""
+    started = time.monotonic()
     try:
-        tiles, started = np.stack([query.tiles[row] for query, row in batch]), time.monotonic()
-        outputs = batch[0][0].runner(tiles, alone)
-        _SECONDS.inc(time.monotonic() - started)
+        outputs = batch[0][0].runner(np.stack([query.tiles[row] for query, row in batch]), alone)
     except Exception as error:
         for query, _ in batch:
             with suppress(InvalidStateError):
                 query.answer.set_exception(error)
-        return
+        return time.monotonic() - started
+    _SECONDS.inc(seconds := time.monotonic() - started)
     for number, (query, row) in enumerate(batch):
         query.rows[row] = {name: values[number] for name, values in outputs.items()}
         if len(query.rows) == len(query.tiles):
             with suppress(InvalidStateError):  # another lane was first, or the client has gone
                 rows = [query.rows[n] for n in range(len(query.tiles))]
                 query.answer.set_result({n: np.stack([r[n] for r in rows]) for n in outputs})
+    return seconds

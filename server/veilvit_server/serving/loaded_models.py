@@ -66,11 +66,9 @@ class LoadedModels:
         with self._lock:
             if loaded := self._loaded.get(model.file):
                 self._loaded.move_to_end(model.file)
+                asked = model.serving
                 # A query may still name the plain form, having looked just before the change.
-                if model.serving in (
-                    loaded.model.serving,
-                    Serving(set_size=model.serving.set_size),
-                ):
+                if asked == loaded.model.serving or asked == Serving(set_size=asked.set_size):
                     return loaded.runner
             if model not in self._loading:
                 self._loading[model] = self._loaders.submit(self._load, model)
