@@ -64,14 +64,15 @@ def _page(
     pairs = Counter((each.photo.label, each.label) for each in answers.answered)
     mistakes = [each for each in answers.answered if each.photo.label != each.label]
     mistakes.sort(key=lambda each: each.in_its_own_label)
-    suspect = [m for m in mistakes if m.in_its_own_label < _MISLABELLED and m.familiar is not False]
+    suspect: list[Answered] = []
+    others: list[Answered] = []
+    for each in mistakes:
+        mislabelled = each.in_its_own_label < _MISLABELLED and each.familiar is not False
+        (suspect if mislabelled else others).append(each)
 
     def pictured(shown: list[Answered]) -> list[tuple[Answered, str]]:
         return [(each, _picture(each.photo.path, keys)) for each in shown[:_MISTAKES_SHOWN]]
 
-    others = [
-        each for each in mistakes if each.in_its_own_label >= _MISLABELLED or each.familiar is False
-    ]
     return render(
         "report.html",
         model=model,
