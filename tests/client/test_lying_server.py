@@ -1,4 +1,5 @@
 import json
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -112,3 +113,17 @@ def test_a_busy_or_restarting_server_is_tried_again_for_a_while(tmp_path, monkey
         monkeypatch.setattr(connection, "RETRY_SECONDS", 0)
         with pytest.raises(BusyError):
             owner.models()
+
+
+def test_no_cookie_of_the_servers_is_kept():
+    heard = []
+
+    def handle(peer):
+        heard.append(peer.recv(2**20).lower())
+        peer.sendall(b"HTTP/1.1 200 OK\r\nSet-Cookie: a=b\r\nConnection: close\r\n\r\n")
+
+    with tcp_server(handle) as url, closing(connection.Connection(f"{url}/under/", "t")) as link:
+        for _ in range(2):
+            link.send(connection.Request("GET", "/v2"))
+    assert [each.startswith(b"get /under/v2 ") for each in heard] == [True, True]
+    assert b"cookie" not in heard[1]

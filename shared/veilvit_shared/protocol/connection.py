@@ -9,7 +9,7 @@ import ssl
 import threading
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import IO, Any, NamedTuple, TypeVar
 
 import httpx
@@ -130,9 +130,13 @@ class Connection:
         # Plain HTTP must not go through a proxy, and has no use for slow-loading certificates.
         proxy = _proxy_for(url) if secure and not is_loopback(url.host) else None
         self._proxied = proxy is not None
-        self._http = httpx.Client(
-            base_url=url,
-            headers={"Authorization": f"Bearer {token}", "Accept-Encoding": "identity"},
+        self._headers = {
+            "Authorization": f"Bearer {token}",
+            "Accept-Encoding": "identity",
+            "User-Agent": "veilvit",
+        }
+        # Not httpx.Client, which would keep as many cookies as the server cares to set.
+        self._http = httpx.HTTPTransport(
             limits=httpx.Limits(keepalive_expiry=4),  # uvicorn hangs up after 5 seconds
             trust_env=False,
             proxy=proxy,
@@ -192,13 +196,18 @@ class Connection:
         method, path, content, headers, _ = request
         sink.seek(0)
         sink.truncate()
-        watch, self._heads.last_moment = {"trace": self._heads.trace}, deadline
+        self._heads.last_moment = deadline
         left = min(max(deadline - time.monotonic(), 0.001), _PATIENCE_SECONDS)
-        timeout = httpx.Timeout(left, connect=min(left, 10))
+        timeout = httpx.Timeout(left, connect=min(left, 10)).as_dict()
+        sent = httpx.Request(
+            method,
+            self.server.rstrip("/") + path,
+            content=content,
+            headers={**self._headers, **(headers or {})},
+            extensions={"timeout": timeout, "trace": self._heads.trace},
+        )
         try:
-            with self._http.stream(
-                method, path, content=content, headers=headers, timeout=timeout, extensions=watch
-            ) as response:
+            with closing(self._http.handle_request(sent)) as response:
                 self._reached = True
                 if not response.is_success:
                     raise self._refusal(response)
