@@ -80,7 +80,7 @@ def worker(
     with suppress(KeyboardInterrupt):
         if supervised:
             stop_with_parent()
-        os.nice(5)  # queries come first
+        os.nice(10)  # queries come first
         from veilvit_server.worker.trainer import Trainer
 
         try:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torch.nn.functional import cross_entropy
 from parties import NETWORK, TINY
 from veilvit_owner.workflow.pretrained import plain_weights
 from veilvit_server.serving import fast_path, int8
+from veilvit_server.serving.compiled import Lane
 from veilvit_server.serving.int8 import quantise
 from veilvit_server.serving.runner import Runner
 from veilvit_server.worker.calibration import calibrate
@@ -54,17 +56,19 @@ def network(examples):
     return network
 
 
-def runner_for(network, layers=None, hardware=CPU, lanes=1, **serving):
-    runner = Runner(network.spec, network.state_dict(), layers, Serving(**serving), hardware, lanes)
+def runner_for(network, layers=None, hardware=CPU, lanes=("lone",), **serving):
+    runner = Runner(
+        network.spec, network.state_dict(), layers, Serving(**serving), hardware, lanes=lanes
+    )
     return lambda *arguments: runner(*arguments)["logits"]
 
 
 @pytest.mark.parametrize("set_size", [None, 7])
 def test_the_compiled_graph_gives_torchs_answers(network, examples, set_size):
-    runner, tiles = runner_for(network, lanes=2, set_size=set_size), examples.tiles[:5]
-    for alone in (True, False):
+    runner, tiles = runner_for(network, lanes=get_args(Lane), set_size=set_size), examples.tiles[:5]
+    for lane in get_args(Lane):
         np.testing.assert_allclose(
-            runner(tiles, alone), network.logits(tiles, FP32, set_size), atol=1e-4
+            runner(tiles, lane), network.logits(tiles, FP32, set_size), atol=1e-4
         )
 
 

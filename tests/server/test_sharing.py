@@ -11,6 +11,7 @@ import httpx
 import numpy as np
 import psutil
 import pytest
+import torch
 import trustme
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -137,7 +138,7 @@ def test_a_reservation_lasts_only_while_its_process_renews_it(tmp_path, monkeypa
 def test_the_engine_shares_its_time_bounds_the_wait_and_drops_what_is_cancelled():
     engine, order, go = Engine(None, Settings(queue_seconds=0.1)), [], threading.Event()
 
-    def runner(tiles, alone):
+    def runner(tiles, lane):
         go.wait()
         time.sleep(0.01)
         order.extend(tiles[:, 0].tolist())
@@ -158,6 +159,27 @@ def test_the_engine_shares_its_time_bounds_the_wait_and_drops_what_is_cancelled(
     assert (polite.result()["logits"].tolist(), len(flood.result()["logits"])) == ([[2]], 64)
     engine.close()
     assert (order.index(2) < 6, order.count(3) <= 1) == (True, True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has one lane")
+def test_no_owner_waits_for_anothers_images_to_finish():
+    engine, lanes, go = Engine(None, Settings()), [], threading.Event()
+
+    def stuck(tiles, lane):
+        lanes.append(lane)
+        go.wait()
+        return {"logits": tiles}
+
+    flood = engine.submit("busy", stuck, np.zeros((2 * torch.get_num_threads() + 1, 1)))
+    try:
+        wait_for(lambda: len(lanes) >= torch.get_num_threads())
+        polite = engine.submit("polite", lambda _, lane: {"lane": [lane]}, np.zeros((1, 1)))
+        assert polite.result(timeout=30)["lane"].tolist() == ["spare"]
+    finally:
+        go.set()
+    flood.result()
+    engine.close()
+    assert "spare" not in lanes
 
 
 @pytest.mark.slow

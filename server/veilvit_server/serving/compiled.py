@@ -3,7 +3,8 @@
 import functools
 import threading
 import warnings
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import numpy as np
 import openvino
@@ -23,6 +24,9 @@ warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
 warnings.filterwarnings("ignore", "`torch.jit.trace")
 _CORE = openvino.Core()
 
+# Every core for one caller; a core each for as many callers; or one thread beyond those.
+Lane = Literal["lone", "shared", "spare"]
+
 
 class Compiled:
     """It runs one image at a time, so no answer depends on another query."""
@@ -34,28 +38,27 @@ class Compiled:
         int8: Weights,
         set_size: int | None,
         bf16: bool,
-        lanes: set[int],
+        lanes: Iterable[Lane],
     ) -> None:
-        """For each number in `lanes`, the cores can be shared out among that many callers."""
         shape = in_sets(np.zeros((1, spec.tiles, spec.values), np.uint8), set_size).shape
         graph = _filled(_traced(spec.with_classes(2), shape).clone(), weights, int8)
         settings = {
             "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
-            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "ENABLE_CPU_PINNING": False,  # a trainer and the clients may share the cores
         }
-        self._forms = {
-            count: _CORE.compile_model(graph, "CPU", settings | {"NUM_STREAMS": count})
-            for count in lanes
-        }
+        cores, self._forms = torch.get_num_threads(), {}
+        # A compiled model runs no more streams than there are cores, so the spare needs its own.
+        shares = {"lone": (1, cores), "shared": (cores, cores), "spare": (1, 1)}
+        for lane in lanes:
+            own = dict(zip(("NUM_STREAMS", "INFERENCE_NUM_THREADS"), shares[lane], strict=True))
+            self._forms[lane] = _CORE.compile_model(graph, "CPU", settings | own)
         self._set_size, self._of_thread = set_size, threading.local()
 
-    def __call__(self, tiles: NDArray[np.uint8], lanes: int) -> Features:
-        requests = vars(self._of_thread)
-        if (name := str(lanes)) not in requests:
-            requests[name] = self._forms[lanes].create_infer_request()
+    def __call__(self, tiles: NDArray[np.uint8], lane: Lane) -> Features:
+        if lane not in (requests := vars(self._of_thread)):
+            requests[lane] = self._forms[lane].create_infer_request()
         images = (in_sets(image[None], self._set_size) for image in tiles)
-        return np.stack([requests[name].infer(sets)[0] for sets in images])
+        return np.stack([requests[lane].infer(sets)[0] for sets in images])
 
 
 @functools.lru_cache(maxsize=32)

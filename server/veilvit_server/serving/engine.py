@@ -1,7 +1,8 @@
 """Answers queries on a few threads, with the time shared equally among the owners who wait.
 
 A lone query gets every core. Under load each lane takes a core of its own instead, which wastes no
-time on keeping them in step.
+time on keeping them in step. On a processor, a spare lane takes an owner's only image if it would
+otherwise wait for another owner's.
 """
 
 import threading
@@ -16,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from prometheus_client import Counter
 
+from veilvit_server.serving.compiled import Lane
 from veilvit_server.serving.loaded_models import LoadedModels
 from veilvit_server.serving.runner import Runner
 from veilvit_server.settings import MIB, Settings
@@ -44,29 +46,26 @@ class _Queue:
     """One owner's."""
 
     images: deque[_Image] = field(default_factory=deque)
+    running: int = 0  # batches
     pace: float = 0  # the seconds of all lanes that an image takes
     used: float = 0  # such seconds so far; whoever has used least goes next
 
 
 class Engine:
     def __init__(self, storage: Storage, settings: Settings) -> None:
-        self.hardware, self._longest_wait = (
-            choose_hardware(settings.precision),
-            settings.queue_seconds,
-        )
+        self.hardware = choose_hardware(settings.precision)
+        self._longest_wait = settings.queue_seconds
         self._lanes = 1 if self.hardware.is_gpu else torch.get_num_threads()
         self._batch = self.hardware.batch if self.hardware.is_gpu else 1
-        self.models = LoadedModels(
-            storage, self.hardware, self._lanes, settings.model_memory_mb * MIB
-        )
+        self.models = LoadedModels(storage, self.hardware, settings.model_memory_mb * MIB)
         self._queues: dict[str, _Queue] = {}
         self._waiting: dict[str, _Queue] = {}  # those that hold images
-        self._running, self._turn = 0, 0.0
+        self._running: list[Lane] = []
+        self._turn = 0.0
         self._changed = threading.Condition()
         self._closed = False
-        self._threads = [
-            threading.Thread(target=self._work, daemon=True) for _ in range(self._lanes)
-        ]
+        threads = self._lanes if self.hardware.is_gpu else self._lanes + 1
+        self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(threads)]
         for thread in self._threads:
             thread.start()
 
@@ -105,23 +104,40 @@ class Engine:
 
     def _take_a_turn(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._waiting)
-            if self._closed:
+            self._changed.wait_for(lambda: self._closed or self._next())
+            if self._closed or not (turn := self._next()):
                 return False
-            owner, queue = min(self._waiting.items(), key=lambda item: item[1].used)
+            owner, queue = turn
             batch = self._take_batch(queue.images)
             if not queue.images:
                 del self._waiting[owner]
             if not batch:
                 return True
-            alone = not (self._waiting or self._running)
-            self._running, self._turn = self._running + 1, queue.used
+            full = len(self._running) - self._running.count("spare") >= self._lanes
+            lane: Lane = "spare" if full else "shared"
+            if not (self._waiting or self._running):
+                lane = "lone"
+            self._running.append(lane)
+            self._turn = queue.used
+            queue.running += 1
             queue.used += len(batch) * queue.pace
-        pace = _answer(batch, alone) / len(batch) / (1 if alone else self._lanes)
+        pace = _answer(batch, lane) / len(batch) / (1 if lane == "lone" else self._lanes)
         with self._changed:
-            self._running -= 1
+            self._running.remove(lane)
+            queue.running -= 1
             queue.pace += (_PACE_WEIGHT if queue.pace else 1) * (pace - queue.pace)
+            if self._waiting:  # the end of a spare turn frees two lanes
+                self._changed.notify()
         return True
+
+    def _next(self) -> tuple[str, _Queue] | None:
+        """The owner whose turn it is, if there is a lane for them."""
+        waiting = self._waiting.items()
+        turn = min(waiting, key=lambda item: (item[1].used, item[1].running), default=None)
+        if turn and turn[1].running + len(turn[1].images) == 1:
+            return turn
+        # The spare lane counts twice, which leaves a core for the rest of its query's way.
+        return turn if len(self._running) + self._running.count("spare") < self._lanes else None
 
     def _take_batch(self, images: deque[_Image]) -> list[_Image]:
         """The oldest image that is still wanted, and the next ones for its model."""
@@ -134,11 +150,11 @@ class Engine:
         return batch
 
 
-def _answer(batch: list[_Image], alone: bool) -> float:
+def _answer(batch: list[_Image], lane: Lane) -> float:
     """It gives the seconds that the model took."""
     started = time.monotonic()
     try:
-        outputs = batch[0][0].runner(np.stack([query.tiles[row] for query, row in batch]), alone)
+        outputs = batch[0][0].runner(np.stack([query.tiles[row] for query, row in batch]), lane)
     except Exception as error:
         for query, _ in batch:
             with suppress(InvalidStateError):

@@ -51,12 +51,8 @@ class Familiarity(NamedTuple):
         }
 
     @classmethod
-    def take_from(cls, weights: Weights) -> tuple[Self | None, Weights]:
-        """Its own tensors, if they are there, and the rest."""
-        rest = {name: tensor for name, tensor in weights.items() if not name.startswith(_PREFIX)}
-        if len(rest) == len(weights):
-            return None, rest
-        return cls(*(weights[_PREFIX + name].numpy() for name in cls._fields)), rest
+    def from_tensors(cls, tensors: Weights) -> Self:
+        return cls(*(tensors[_PREFIX + name].numpy() for name in cls._fields))
 
 
 def _limit(distances: NDArray[np.float32]) -> float:

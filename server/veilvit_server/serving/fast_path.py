@@ -25,6 +25,7 @@ def prepare(
     train: Examples,
     validation: Examples,
     hardware: Hardware,
+    familiarity: Familiarity | None = None,
 ) -> tuple[Serving, Weights]:
     """How to serve on a processor, and on a GPU if this is one, with any int8 layers for that."""
     labels = validation.labels[:_MOST_IMAGES]
@@ -32,23 +33,22 @@ def prepare(
     extra = others[: max(_LEAST_IMAGES - len(labels), 0)]
     cpu = processor() if hardware.is_gpu else hardware
     sample = in_sets(train.tiles[calibrating], set_size)
-    int8 = (
-        quantise(build_network(spec, Familiarity.take_from(weights)[1]), sample) if cpu.int8 else {}
-    )
+    int8 = quantise(build_network(spec, weights), sample) if cpu.int8 else {}
 
-    def answers(runner: Runner) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    def answers(serving: Serving, on: Hardware) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
         """Each image's top class, and whether it is unfamiliar."""
+        runner = Runner(spec, weights, int8, serving, on, familiarity)
         checked = ((validation, np.arange(len(labels))), (train, extra))
         found = [runner(each.tiles[n]) for each, images in checked for n in pieces(images, 16)]
         classes = np.concatenate([each["logits"].argmax(axis=1) for each in found])
         return classes, np.concatenate([each.get("unfamiliarity", [0]) for each in found]) > 1
 
     plain = Serving(set_size=set_size)
-    wanted, unfamiliar = answers(Runner(spec, weights, {}, plain, hardware))
+    wanted, unfamiliar = answers(plain, hardware)
 
     def agreement(serving: Serving, on: Hardware) -> float | None:
         """On validation, if it passes."""
-        (given, flagged), count = answers(Runner(spec, weights, int8, serving, on)), len(labels)
+        (given, flagged), count = answers(serving, on), len(labels)
         lost = np.mean(wanted[:count] == labels) - np.mean(given[:count] == labels)
         agreed = float(np.mean(given[:count] == wanted[:count]))
         passes = (
@@ -62,9 +62,8 @@ def prepare(
     for precision in _short_cuts(cpu):
         serving = plain.model_copy(update={"precision": precision})
         if agreed := agreement(serving, cpu):
-            return serving.model_copy(
-                update={"agreement": agreed}
-            ), int8 if "int8" in precision else {}
+            layers = int8 if "int8" in precision else {}
+            return serving.model_copy(update={"agreement": agreed}), layers
     return plain, {}
 
 

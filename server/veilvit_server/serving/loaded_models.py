@@ -5,12 +5,14 @@ import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from safetensors.torch import load_file
 from sqlalchemy import select
 
-from veilvit_server.serving.runner import Runner
+from veilvit_server.serving.compiled import Lane
+from veilvit_server.serving.familiarity import Familiarity
+from veilvit_server.serving.runner import Runner, uses_int8
 from veilvit_server.store.database import Database
 from veilvit_server.store.storage import Storage
 from veilvit_server.store.tables import Version
@@ -42,14 +44,19 @@ def load_weights(storage: Storage, file: str) -> Weights:
         return _copied(path)
 
 
+def load_familiarity(storage: Storage, file: str | None) -> Familiarity | None:
+    """A version from release 0.1.0 has none."""
+    return Familiarity.from_tensors(load_weights(storage, file)) if file else None
+
+
 def _copied(path: Path) -> Weights:
     """A mapped file would keep its disk space after it is deleted."""
     return {name: tensor.clone() for name, tensor in load_file(path).items()}
 
 
 class LoadedModels:
-    def __init__(self, storage: Storage, hardware: Hardware, lanes: int, budget: int) -> None:
-        self._storage, self._hardware, self._lanes, self._budget = storage, hardware, lanes, budget
+    def __init__(self, storage: Storage, hardware: Hardware, budget: int) -> None:
+        self._storage, self._hardware, self._budget = storage, hardware, budget
         self._loaded: OrderedDict[str, _Loaded] = OrderedDict()
         self._loading: dict[Servable, Future[Runner]] = {}
         self._loaders = ThreadPoolExecutor(_LOADS_AT_A_TIME)
@@ -82,24 +89,20 @@ class LoadedModels:
                 del self._loaded[file]
 
     def _load(self, model: Servable) -> Runner:
-        usable = self._hardware.int8 and "int8" in model.serving.precision and model.int8_file
-        # A processor holds the graph's own weights, and a packed copy for each number of lanes.
-        copies = 1 if usable or self._hardware.is_gpu else 1 + min(self._lanes, 2)
+        hardware, lanes = self._hardware, get_args(Lane)
+        int8_file = model.int8_file if uses_int8(model.serving, hardware) else None
+        # A processor holds the graph's own weights, and a packed copy for each kind of lane.
+        copies = 1 if int8_file or hardware.is_gpu else 1 + len(lanes)
         size = copies * weights_bytes(model.spec)
         try:
-            int8 = load_weights(self._storage, usable) if usable else {}
-            more = load_weights(self._storage, f) if (f := model.familiarity_file) else {}
+            int8 = load_weights(self._storage, int8_file) if int8_file else {}
+            familiarity = load_familiarity(self._storage, model.familiarity_file)
             with self._storage.local(model.file) as path, self._compiling:
                 with self._lock:
                     while self._loaded and size + self.size > self._budget:
                         self._loaded.popitem(last=False)
                 runner = Runner(
-                    model.spec,
-                    _copied(path) | more,
-                    int8,
-                    model.serving,
-                    self._hardware,
-                    self._lanes,
+                    model.spec, _copied(path), int8, model.serving, hardware, familiarity, lanes
                 )
                 with self._lock:
                     self._loaded[model.file] = _Loaded(model, runner, size)

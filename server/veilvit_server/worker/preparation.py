@@ -6,7 +6,7 @@ from contextlib import suppress
 from safetensors.torch import save_file
 
 from veilvit_server.serving.fast_path import prepare
-from veilvit_server.serving.loaded_models import load_weights
+from veilvit_server.serving.loaded_models import load_familiarity, load_weights
 from veilvit_server.store import preparations, shards
 from veilvit_server.store.files import Files
 from veilvit_shared.errors import NotFoundError, RevisionError
@@ -34,10 +34,11 @@ def _prepare(files: Files, claimed: preparations.Preparation, hardware: Hardware
     if not all(shard_files.values()):
         return preparations.finish(files, version, serving)
     weights = load_weights(storage, version.file)
-    if version.familiarity_file:
-        weights |= load_weights(storage, version.familiarity_file)
+    familiarity = load_familiarity(storage, version.familiarity_file)
     with shards.joined(storage, shard_files, spec) as (train, validation):
-        serving, int8 = prepare(spec, weights, serving.set_size, train, validation, hardware)
+        serving, int8 = prepare(
+            spec, weights, serving.set_size, train, validation, hardware, familiarity
+        )
     with storage.scratch_file() as path:
         save_file(int8, path)
         preparations.finish(files, version, serving, *[path] * bool(int8))
