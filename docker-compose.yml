@@ -80,7 +80,8 @@ services:
         rm -rf /keys/samples
         veilvit-owner samples /keys/samples
         rm -rf /handover/queries /handover/*.invite
-        cp -r /keys/samples/test /handover/queries
+        mkdir /handover/queries
+        cp /keys/samples/test/*/*-00.png /handover/queries  # the rest overlap these, like a burst
         for scheme in mosaic paper; do
           veilvit-owner train /keys/samples --name demo-$$scheme --scheme $$scheme \
             --backbone vit_tiny_patch16_224 --epochs 3

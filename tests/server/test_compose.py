@@ -13,6 +13,7 @@ import httpx
 import psycopg
 import pytest
 import trustme
+from huggingface_hub import constants
 
 import services
 from parties import ROOT, TINY, stopping, wait_for
@@ -21,6 +22,7 @@ from veilvit_server.settings import Settings
 
 COMPOSE = shutil.which("docker-compose")
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+FOLDERS = ("data", "keys", "tls", "gateway", "handover")
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not COMPOSE, reason="needs docker-compose")]
 
@@ -40,15 +42,17 @@ class Host:
         self.ports = dict(
             zip(numbers, services.free_ports(len(numbers), below=55_000), strict=True)
         ) | (ports or {})
-        for name in ("data", "keys", "tls", "gateway"):
+        for name in FOLDERS:
             (folder / name).mkdir(exist_ok=True)
 
     def local(self, text):
         text = re.sub(
-            r"0\.0\.0\.0|(?<=@)postgres|(?<=//)bucket", "127.0.0.1", text.replace("$$", "$")
+            r"0\.0\.0\.0|(?<=@)postgres|(?<=//)(bucket|server)",
+            "127.0.0.1",
+            text.replace("$$", "$"),
         )
         text = re.sub(rf"\b({'|'.join(self.ports)})\b", lambda port: str(self.ports[port[0]]), text)
-        return re.sub(r"(?<![\w/])/(data|keys|tls|gateway)\b", rf"{self.folder}/\1", text)
+        return re.sub(rf"(?<![\w/])/({'|'.join(FOLDERS)})\b", rf"{self.folder}/\1", text)
 
     def start(self, service, command=None, **options):
         command = command or [*(service.get("entrypoint") or []), *(service.get("command") or [])]
@@ -106,6 +110,21 @@ def test_the_server_is_healthy_with_tls(tmp_path):
         host.wait_until_healthy(service, server)
         url = f"https://127.0.0.1:{host.ports['8420']}/v2"
         assert httpx.get(url, verify=False, trust_env=False).status_code == 401
+
+
+def test_the_demo_runs_to_its_end(tmp_path):
+    host, found = Host(tmp_path), read("", VEILVIT_PRECISION="fp32")
+    for name in ("owner", "client"):  # in place of the image's own settings, and of its cache
+        found[name]["environment"] |= {"VEILVIT_HOME": "/keys", "HF_HOME": constants.HF_HOME}
+        found[name]["environment"] |= {n: v for n, v in os.environ.items() if "HF_HUB" in n}
+    script = found["owner"]["command"]
+    script[-1] = script[-1].replace("--epochs 3", "--epochs 1 --patch-size 32")  # to save a minute
+    with stopping(host.start(found["server"])) as server:
+        host.wait_until_healthy(found["server"], server)
+        assert host.start(found["owner"]).wait() == 0
+        client = host.start(found["client"], stdout=subprocess.PIPE, text=True)
+        answers = client.communicate()[0]
+    assert (client.returncode, answers.count("-00.png")) == (0, 12)
 
 
 @pytest.mark.skipif(
