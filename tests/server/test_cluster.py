@@ -3,6 +3,8 @@
 import re
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
 import obstore
 import psutil
@@ -69,6 +71,14 @@ def test_replicas_and_trainers_share_nothing_but_postgresql_and_s3(photos, tmp_p
             assert obstore.list(bucket, "files").collect() == []
 
 
+def ranks(agents, rank):
+    found = set()
+    for child in (child for agent in agents for child in agent.children()):
+        with suppress(psutil.Error):
+            found |= {child} if child.environ().get("RANK") == rank else set()
+    return found
+
+
 def test_two_torchrun_agents_train_the_same_model_as_one_process_after_a_restart(photos, tmp_path):
     server = Server(tmp_path, precision="fp32", lease_seconds=3)
     server.party.environment |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
@@ -96,13 +106,21 @@ def test_two_torchrun_agents_train_the_same_model_as_one_process_after_a_restart
             alone = owner.train(
                 photos, name="m", options=Options(backbone=TINY, patch_size=32), epochs=2
             ).job
-        with agent() as first, agent():
+        with agent() as first, agent() as second:
             owner.train(name="m", epochs=1000, detach=True)
             wait_for(lambda: owner.status("m").job.progress.fraction)
             owner.cancel("m")  # the group must get over this together
-            psutil.Process(first.pid).children()[
-                0
-            ].kill()  # and then over the keys that this leaves
+            # And then over the keys that a death leaves, with the main process late to return.
+            agents = [psutil.Process(each.pid) for each in (first, second)]
+            [dead] = ranks(agents, "0")
+            dead.kill()
+            [late] = wait_for(lambda: ranks(agents, "0") - {dead})
+            late.suspend()
+            try:
+                wait_for(lambda: any(each.net_connections() for each in ranks(agents, "1")))
+                time.sleep(1)
+            finally:
+                late.resume()
             together = owner.train(name="m", epochs=2).job
         one, two = (load(http.get(f"/v1/models/m/weights?version={n}").content) for n in (1, 2))
     assert (alone.hardware, together.hardware) == ("cpu fp32", "cpu fp32 × 2")
