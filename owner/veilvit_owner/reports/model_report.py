@@ -4,18 +4,17 @@ import io
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from veilvit_client import Client
-from veilvit_owner.audit.run import Audit, audit_listed
 from veilvit_owner.data.datasets import Photos
 from veilvit_owner.data.photo_files import photo_bytes
 from veilvit_owner.keystore.records import Keys
 from veilvit_owner.options import Options
-from veilvit_owner.reports.audit_report import audit_section
 from veilvit_owner.reports.pages import render
 from veilvit_owner.workflow.evaluation import Answered, Answers, Tested, answer, photos_to_test
 from veilvit_owner.workflow.owned import OwnedModel
@@ -46,11 +45,16 @@ def write_report(
         refuse_existing(out)
     tested = photos_to_test(owned, source)
     with new_private_file(out, replace=True) as draft:
-        answers, audit = answer(client, tested.photos, reporter, tested.uploaded), None
+        answers = answer(client, tested.photos, reporter, tested.uploaded)
+        section: dict[str, Any] = {"audit": None}
         if with_audit:
+            from veilvit_owner.audit.run import audit_listed  # torch is slow to load
+            from veilvit_owner.reports.audit_report import audit_section
+
             attacked = tested.dataset.splits.get("train", tested.photos)
             audit = audit_listed(attacked, Options.of(keys, plan), keys.cipher.tiling, reporter)
-        draft.write_text(_page(model, version, keys, tested, answers, audit), "utf-8")
+            section = audit_section(audit)
+        draft.write_text(_page(model, version, keys, tested, answers, section), "utf-8")
 
 
 def _page(
@@ -59,7 +63,7 @@ def _page(
     keys: Keys,
     tested: Tested,
     answers: Answers,
-    audit: Audit | None,
+    audit_section: dict[str, Any],
 ) -> str:
     pairs = Counter((each.photo.label, each.label) for each in answers.answered)
     mistakes = [each for each in answers.answered if each.photo.label != each.label]
@@ -88,7 +92,7 @@ def _page(
         confusions=[(p, n) for p, n in pairs.most_common() if p[0] != p[1]][:_CONFUSIONS_SHOWN],
         suspect=(len(suspect), pictured(suspect)),
         mistakes=(len(others), pictured(others)),
-        **(audit_section(audit) if audit else {"audit": None}),
+        **audit_section,
     )
 
 
@@ -98,10 +102,8 @@ def _picture(path: Path, keys: Keys) -> str:
 
 def _curves(progress: Progress) -> list[Markup]:
     """Two pictures, which a narrow page can set one above the other."""
-    figures, history = (
-        [Figure((4.4, 2.8), layout="constrained") for _ in range(2)],
-        progress.history,
-    )
+    figures = [Figure((4.4, 2.8), layout="constrained") for _ in range(2)]
+    history = progress.history
     loss, accuracy = (figure.subplots() for figure in figures)
     epochs = [result.epoch for result in history]
     loss.plot(epochs, [result.train_loss for result in history], "o-", label="Training")
