@@ -153,6 +153,13 @@ def test_flags_settle_the_columns_and_a_patient_is_a_group(read):
         read(table, **flags | {"label_column": "kind"})
 
 
+def test_a_one_hot_table_can_have_groups(read):
+    table = "file,cat,site,dog\nimg/Café 1.JPG,1,north,0\nimg/b.png,0,south,1\n"
+    found = read(table, "_classes.csv", group_column="site")
+    assert found == {"train": list(zip(FILES, ("cat", "dog"), strict=True))}
+    assert list(read.dataset.groups.values()) == ["north", "south"]
+
+
 def test_a_class_of_a_one_hot_table_may_be_called_train(read):
     found = read("file,target,train\nimg/Café 1.JPG,1,0\nimg/b.png,0,1\n")
     assert found == {"train": list(zip(FILES, ("target", "train"), strict=True))}

@@ -93,16 +93,18 @@ def choose_columns(table: Table, source: DataSource, locator: Locator) -> tuple[
     titles = table.header + [""] * (width - len(table.header))
     plain = {n: _plain(title) for n, title in enumerate(titles) if n != file and values[n]}
     labels = _asked(table, source.label_column, "label")
+    groups = _asked(table, source.group_column, "group")
     if labels is None:
-        classes = [n for n, title in enumerate(titles) if n != file and title]
+        classes = [
+            n for n, title in enumerate(titles) if title and n not in (file, *(groups or ()))
+        ]
         if _is_one_hot(table, rows, classes) and not source.split_column:
-            return table, Columns(titles, file, classes, None, None)
+            return table, Columns(titles, file, classes, None, next(iter(groups or ()), None))
         labels = [n for n, title in plain.items() if _LABEL.fullmatch(title)]
     free = {n: title for n, title in plain.items() if n not in labels}
     splits = _asked(table, source.split_column, "split")
     if splits is None:
         splits = [n for n in free if _holds_splits(titles[n], values[n], len(plain) == 1)]
-    groups = _asked(table, source.group_column, "group")
     if groups is None:
         titled = [n for kind in _GROUPS for n in free if kind.fullmatch(free[n]) and len(plain) > 1]
         groups = [] if source.group_by_folder else titled[:1]
