@@ -53,6 +53,8 @@ def quantise(network: TileNetwork, sample: NDArray[np.uint8]) -> Weights:
         for name, layer in network.get_submodule(path).named_modules(prefix=path):
 
             def watch(linear: nn.Linear, inputs: tuple[Tensor], name: str = name) -> None:
+                if inputs[0].shape[1] == 1:  # the class token alone: no work, and too few to fit on
+                    return
                 per_token = name.endswith(_AFTER_THE_ACTIVATION)
                 parts = quantise_layer(linear, inputs[0], per_token, bool(network.prefix_tokens))
                 int8.update({f"{name}.{part}": value for part, value in parts._asdict().items()})
