@@ -153,7 +153,7 @@ def tight(tmp_path_factory):
         "largest_model_mb": 30,
         "owner_storage_mb": 100,
         "owner_models": 3,
-        "model_memory_mb": 60,
+        "model_memory_mb": 120,
         "precision": "fp32",
     }
     server, authority = Server(tmp_path_factory.mktemp("tight"), **limits), trustme.CA()
@@ -197,7 +197,7 @@ def test_models_take_turns_in_a_small_memory(tight, tight_http, photos):
         loaded = re.search(
             r"^veilvit_loaded_model_bytes (\S+)", tight_http.get("/metrics").text, re.M
         )
-        assert 40e6 < float(loaded[1]) <= 60 * 2**20
+        assert 80e6 < float(loaded[1]) <= 120 * 2**20
 
 
 def test_a_full_queue_refuses_at_once_and_the_client_waits_its_turn(tight, tight_http, photos):
