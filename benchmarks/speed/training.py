@@ -13,6 +13,8 @@ def measure(bench: Bench) -> None:
     } | {other.name: (other, f"small-paper-{other.name}") for other in bench.others}
     fused = fused_is_faster(SMALL, "train")
     for title, (photos, name) in sets.items():
+        if name in bench.skipped:
+            continue
         ours, theirs = [], []
         for _ in range(bench.training_repeats):
             with bench.owner() as owner:
