@@ -64,16 +64,18 @@ def still_answers(owner, photos):
 def test_a_version_answers_before_and_after_its_faster_form_is_prepared(server, owner, photos):
     with Database(Settings(data=server.data)).writing() as session:
         version = session.query(tables.Version).one()
-        version.serving, version.int8_file, version.prepare_after = {}, None, time.time() + 1000
+        version.serving = {"set_size": version.serving["set_size"]}
+        version.int8_file, version.prepare_after = None, time.time() + 1000
     with Client(owner.invite("m")) as client:
         tiles = client.encrypt(next(photos.rglob("*.jpg")))[None]
         exact = client.logits(tiles)
         assert owner.status("m").served_info.preparing
         with Database(Settings(data=server.data)).writing() as session:
             session.execute(update(tables.Version).values(prepare_after=0))  # its trainer has died
+        wait_for(lambda: not owner.status("m").served_info.preparing)
+        assert owner.status("m").served_info.serving.precision != "fp32"
         wait_for(lambda: client.logits(tiles).tolist() != exact.tolist())
         assert client.logits(tiles).argmax() == exact.argmax()
-    assert owner.status("m").served_info.serving.precision != "fp32"
 
 
 def test_a_loss_that_is_not_finite_fails_only_its_job(server, owner, still_answers):
