@@ -10,7 +10,7 @@ from benchmarks.speed.bench import SMALL, TINY, Bench, seconds
 
 def measure(bench: Bench) -> None:
     few = bench.subset(bench.flowers, train=30, validation=21, test=10)
-    small = _times(bench, bench.model(TINY, "paper"), few)
+    small = _times(bench, bench.model(TINY, "paper", few), few)
     large = _times(bench, bench.model(SMALL, "paper"), bench.flowers)
     print(f"{'Seconds':36} ViT-Ti, 255 photos  ViT-S, 1,400 photos")
     for title in small:
