@@ -236,7 +236,7 @@ def test_a_report_is_readable_with_any_number_of_classes(owner, folder, tmp_path
     tested = evaluation.Tested(None, [Labelled(photo, names[label]) for label in labels])
     answers, model = evaluation.answer(client, tested.photos, Reporter()), owner.status("odd")
     keys = owner.home.keys("odd").model_copy(update={"classes": names})
-    html = model_report._page(model, model.version(), keys, tested, answers, None)
+    html = model_report._page(model, model.version(), keys, tested, answers, {"audit": None})
     (report := tmp_path / "report.html").write_text(html)
     with opened(report.as_uri()) as page:
         for width in (1200, 375):

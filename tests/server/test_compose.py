@@ -118,7 +118,7 @@ def test_the_demo_runs_to_its_end(tmp_path):
         found[name]["environment"] |= {"VEILVIT_HOME": "/keys", "HF_HOME": constants.HF_HOME}
         found[name]["environment"] |= {n: v for n, v in os.environ.items() if "HF_HUB" in n}
     script = found["owner"]["command"]
-    script[-1] = script[-1].replace("--epochs 3", "--epochs 1 --patch-size 32")  # to save a minute
+    script[-1] = script[-1].replace("--epochs 3", "--epochs 1")  # to save time
     with stopping(host.start(found["server"])) as server:
         host.wait_until_healthy(found["server"], server)
         assert host.start(found["owner"]).wait() == 0
