@@ -90,7 +90,9 @@ class RecentScenes:
                 for folder in (self._path.parent.parent, self._path.parent):
                     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._path.touch(mode=0o600)
-            self._database = sqlite3.connect(self._path or ":memory:", timeout=60, check_same_thread=False)
+            self._database = sqlite3.connect(
+                self._path or ":memory:", timeout=60, check_same_thread=False
+            )
             self._database.executescript(_SET_UP)
             self._opened = True
         return self._database
