@@ -108,17 +108,6 @@ def test_a_precision_that_disagrees_is_passed_over(network, examples, monkeypatc
     assert prepared == (Serving(), {})
 
 
-def test_the_last_layers_stay_exact_if_they_spoil_int8(network, examples, monkeypatch):
-    def spoiled(*arguments):
-        layers = quantise(*arguments)
-        return layers | {"blocks.10.mlp.fc2.bias": 1000 * torch.randn(192)}
-
-    torch.manual_seed(0)
-    monkeypatch.setattr(fast_path, "quantise", spoiled)
-    serving, layers = fast_path.prepare(SPEC, network.state_dict(), None, examples, examples, CPU)
-    assert (str(serving), {int(name.split(".")[1]) for name in layers}) == ("int8", set(range(9)))
-
-
 def test_no_image_both_calibrates_and_checks(network, examples, monkeypatch):
     calibrating, checking, run = [], [], Runner.__call__
 

@@ -1,7 +1,5 @@
 """Choosing the fastest precision in which a model still gives its fp32 answers."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,25 +33,22 @@ def prepare(
     extra = others[: max(_LEAST_IMAGES - len(labels), 0)]
     cpu = processor() if hardware.is_gpu else hardware
     sample = in_sets(train.tiles[calibrating], set_size)
-    network = build_network(spec, weights)
-    int8 = quantise(network, sample) if cpu.int8 else {}
+    int8 = quantise(build_network(spec, weights), sample) if cpu.int8 else {}
 
-    def answers(
-        serving: Serving, on: Hardware, layers: Weights
-    ) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    def answers(serving: Serving, on: Hardware) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
         """Each image's top class, and whether it is unfamiliar."""
-        runner = Runner(spec, weights, layers, serving, on, familiarity)
+        runner = Runner(spec, weights, int8, serving, on, familiarity)
         checked = ((validation, np.arange(len(labels))), (train, extra))
         found = [runner(each.tiles[n]) for each, images in checked for n in pieces(images, 16)]
         classes = np.concatenate([each["logits"].argmax(axis=1) for each in found])
         return classes, np.concatenate([each.get("unfamiliarity", [0]) for each in found]) > 1
 
     plain = Serving(set_size=set_size)
-    wanted, unfamiliar = answers(plain, hardware, {})
+    wanted, unfamiliar = answers(plain, hardware)
 
-    def agreement(serving: Serving, on: Hardware, layers: Weights) -> float | None:
+    def agreement(serving: Serving, on: Hardware) -> float | None:
         """On validation, if it passes."""
-        (given, flagged), count = answers(serving, on, layers), len(labels)
+        (given, flagged), count = answers(serving, on), len(labels)
         lost = np.mean(wanted[:count] == labels) - np.mean(given[:count] == labels)
         agreed = float(np.mean(given[:count] == wanted[:count]))
         passes = (
@@ -62,24 +57,21 @@ def prepare(
         return agreed if passes and lost <= MOST_ACCURACY_LOST else None
 
     on_gpu = plain.model_copy(update={"gpu_precision": "bf16"})
-    if hardware.is_gpu and hardware.bf16 and agreement(on_gpu, hardware, {}):
+    if hardware.is_gpu and hardware.bf16 and agreement(on_gpu, hardware):
         plain = on_gpu
-    for precision, layers in _short_cuts(cpu, int8, network.layer_names()):
+    for precision in _short_cuts(cpu):
         serving = plain.model_copy(update={"precision": precision})
-        if agreed := agreement(serving, cpu, layers):
+        if agreed := agreement(serving, cpu):
+            layers = int8 if "int8" in precision else {}
             return serving.model_copy(update={"agreement": agreed}), layers
     return plain, {}
 
 
-def _short_cuts(
-    cpu: Hardware, int8: Weights, layer_names: list[str]
-) -> Iterator[tuple[ServedPrecision, Weights]]:
-    """From the fastest on. Rounding the last quarter of the layers makes most of int8's error."""
-    late = tuple(f"{name}." for name in layer_names[-len(layer_names) // 4 :])
-    early = {name: tensor for name, tensor in int8.items() if not name.startswith(late)}
-    for layers in (int8, early) if cpu.int8 else ():
-        if cpu.bf16:
-            yield "int8+bf16", layers
-        yield "int8", layers
-    if cpu.bf16:
-        yield "bf16", {}
+def _short_cuts(cpu: Hardware) -> list[ServedPrecision]:
+    """From the fastest on."""
+    usable: dict[ServedPrecision, bool] = {
+        "int8+bf16": cpu.int8 and cpu.bf16,
+        "int8": cpu.int8,
+        "bf16": cpu.bf16,
+    }
+    return [precision for precision, works in usable.items() if works]
