@@ -117,13 +117,12 @@ def _best_baselines(
     """LitServe with its best settings for 8 clients, and with those for one."""
     cores, rates = torch.get_num_threads(), {}
     fused = runtime == "timm" and fused_is_faster(model, "serve")
-    for workers, batch in ((1, 8), (cores, 4), (cores, 2), (cores, 1), (1, 1)):
-        woken = stack.enter_context(_litserve(model, workers, batch, fused, runtime, pixels))
-        rates[woken] = woken(throughput)
-        print(
-            f"  {runtime}, {workers} workers, batches of {batch}: {rates[woken]:.1f}/s", flush=True
-        )
-    return [max(rates, key=rates.__getitem__), woken]  # a lone query wants all threads, and no wait
+    for setting in ((1, 8), (cores, 4), (cores, 2), (cores, 1), (1, 1)):
+        with _litserve(model, *setting, fused, runtime, pixels) as woken:  # all would fill memory
+            rates[setting] = woken(throughput)
+        print(f"  {runtime}, workers and batch of {setting}: {rates[setting]:.1f}/s", flush=True)
+    best = (max(rates, key=rates.__getitem__), (1, 1))  # a lone query wants all threads, at once
+    return [stack.enter_context(_litserve(model, *s, fused, runtime, pixels)) for s in best]
 
 
 @contextmanager
