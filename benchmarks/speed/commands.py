@@ -10,18 +10,19 @@ from benchmarks.speed.bench import SMALL, TINY, Bench, seconds
 
 def measure(bench: Bench) -> None:
     few = bench.subset(bench.flowers, train=30, validation=21, test=10)
-    small = _times(bench, bench.model(TINY, "paper", few), few)
-    large = _times(bench, bench.model(SMALL, "paper"), bench.flowers)
+    small = _times(bench, TINY, few)
+    large = _times(bench, SMALL, bench.flowers)
     print(f"{'Seconds':36} ViT-Ti, 255 photos  ViT-S, 1,400 photos")
     for title in small:
         print(f"{title:36} {small[title]:18.3f} {large[title]:20.3f}")
 
 
-def _times(bench: Bench, name: str, photos: Path) -> dict[str, float]:
+def _times(bench: Bench, backbone: str, photos: Path) -> dict[str, float]:
+    name = bench.model(backbone, "paper", photos)
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder)
         invite, spare = ("--invite", out / "invite"), f"{name}-spare"
-        settings = ("--scheme=paper", "--backbone", name.partition("-")[0])
+        settings = ("--scheme=paper", "--backbone", backbone)
         commands = {
             "list": ("owner", "list"),
             "status": ("owner", "status", name),
