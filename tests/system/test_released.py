@@ -82,7 +82,11 @@ def assert_same(answers, expected):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_both_clients_get_the_released_answers_from_todays_server(stored, name):
-    assert len({answer["label"] for answer in stored.answers[name]}) > 1
+    # Answers that are all alike would prove nothing. With some keys, one label wins every photo.
+    labels, confidences = (
+        [a[key] for a in stored.answers[name]] for key in ("label", "confidence")
+    )
+    assert len(set(labels)) > 1 or np.ptp(confidences) > 0.01
     for client in (Party("client", stored.folder), stored.release.party("client", stored.folder)):
         assert_same(predict(client, name), stored.answers[name])
 
