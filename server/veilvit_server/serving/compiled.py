@@ -50,7 +50,8 @@ class Compiled:
         # A compiled model runs no more streams than there are cores, so the spare needs its own.
         shares = {"lone": (1, cores), "shared": (cores, cores), "spare": (1, 1)}
         for lane in lanes:
-            own = dict(zip(("NUM_STREAMS", "INFERENCE_NUM_THREADS"), shares[lane], strict=True))
+            streams, threads = shares[lane]
+            own = {"NUM_STREAMS": streams, "INFERENCE_NUM_THREADS": threads}
             self._forms[lane] = _CORE.compile_model(graph, "CPU", settings | own)
         self._set_size, self._of_thread = set_size, threading.local()
 
